@@ -1,0 +1,30 @@
+"""Set-up for the tests, and for the examples in docstrings."""
+
+import doctest
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import hooklib as hl
+
+sys.path.insert(0, str(Path(__file__).parent / "tests"))
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_in_a_scratch_folder(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    if isinstance(example := getattr(request.node, "dtest", None), doctest.DocTest):
+        model = torch.nn.Linear(4, 3)
+        batches = [(torch.randn(8, 4), torch.randint(3, (8,))) for _ in range(4)]
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        example.globs.update(hl=hl, torch=torch, model=model, optimizer=optimizer)
+        example.globs.update(train=batches[:3], val=batches[3:], loss_fn=torch.nn.functional.cross_entropy)

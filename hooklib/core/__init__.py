@@ -1,0 +1,1 @@
+"""Events, directives, hooks, transformers and the registry. Nothing here knows torch."""

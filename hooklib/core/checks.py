@@ -1,0 +1,55 @@
+"""Checks of arguments, so that a bad one fails where it is written."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from numbers import Integral, Real
+from typing import Any
+
+from hooklib.core.errors import suggest
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def whole(name: str, value: Any, at_least: int = 0) -> int:
+    """`value` as an int, if it is a whole number that is large enough."""
+    problem = f"{name} must be a whole number of at least {at_least}, not {value!r}."
+    if not is_number(value):
+        raise TypeError(problem)
+    if not isinstance(value, Integral) or int(value) < at_least:
+        raise ValueError(problem)
+    return int(value)
+
+
+def number(name: str, value: Any, interval: str = "[0, inf)") -> float:
+    """`value` as a float, if it lies in `interval`, which is written as in mathematics."""
+    problem = f"{name} must be a number in {interval}, not {value!r}."
+    if not is_number(value):
+        raise TypeError(problem)
+    low, high = map(float, interval[1:-1].split(","))
+    on_open_end = (value == low and interval[0] == "(") or (value == high and interval[-1] == ")")
+    if math.isnan(value) or on_open_end or not low <= value <= high:
+        raise ValueError(problem)
+    return float(value)
+
+
+def choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} cannot be {value!r}. {suggest(value, choices, 'Choose from')}")
+
+
+def function(name: str, value: Any) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, not {value!r}.")
+
+
+def valid(check: Callable[..., object], *limits: object) -> Callable[[Any, Any, Any], None]:
+    """One of the checks above as an attrs validator."""
+
+    def validator(instance: Any, attribute: Any, value: Any) -> None:
+        check(f"{type(instance).__name__}'s {attribute.alias}", value, *limits)
+
+    return validator
