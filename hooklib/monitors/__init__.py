@@ -1,0 +1,1 @@
+"""Following a metric: finding it, judging it, and the hooks that act on it."""

@@ -1,0 +1,174 @@
+"""`MetricMonitor`: the one place that judges whether a metric improves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from hooklib.core import checks
+from hooklib.core.errors import warn
+from hooklib.core.events import MetricsReported
+from hooklib.core.metrics import Metrics
+from hooklib.monitors import direction
+from hooklib.monitors.direction import BestIs, Direction, Mode
+from hooklib.monitors.extractor import MetricExtractor
+from hooklib.monitors.filters import Filter, get_last
+
+_SAVED = (
+    "best_value", "best_epoch", "filtered_value", "bad_checks", "is_best", "_improving", "_reference",
+    "_reference_epoch", "_guess", "_stamp",
+)  # fmt: skip
+
+
+class MetricMonitor:
+    """Checks each new value of a metric. Only `record_metric_value` changes it; asking never does.
+
+    A check is bad unless the filtered value beats the reference by more than `min_delta`, or with
+    `relative` by more than that share of it. The reference moves only then.
+
+    >>> monitor = MetricMonitor("loss", patience=2)
+    >>> for loss in [1.0, 0.5, 0.7]:
+    ...     _ = monitor.record_metric_value(hl.MetricsReported(hl.TrainingAccess(), row={"loss": loss}))
+    >>> monitor.best_value, monitor.is_improving(), monitor.is_patient()
+    (0.5, False, True)
+    """
+
+    history: list[float]
+    _finite: list[float]
+
+    def __init__(
+        self,
+        metric: Any = None,
+        monitor: Any = None,
+        min_delta: float = 1e-8,
+        patience: int = 0,
+        best_is: BestIs = "auto",
+        filter_fn: Filter = get_last,
+        *,
+        mode: Mode | None = None,
+        relative: bool = False,
+    ) -> None:
+        checks.function("filter_fn", filter_fn)
+        self.extractor = MetricExtractor(metric, monitor)
+        self.min_delta = checks.number("min_delta", min_delta)
+        self.patience = checks.whole("patience", patience)
+        self.filter_fn, self.relative = filter_fn, relative
+        self._stated = direction.stated(best_is, mode)
+        self.reset()
+
+    @property
+    def metric_name(self) -> str | None:
+        return self.extractor.metric_name
+
+    @property
+    def best_is(self) -> BestIs:
+        """The direction, or "auto" while it is not known."""
+        return self._stated or self.extractor.get_metric_best_is() or self._guess or "auto"
+
+    def record_metric_value(self, event: Any) -> bool:
+        """Check the metric, if the event brings a new value of it. Returns whether it did."""
+        before, values = self.extractor.found, self.extractor.values(event)
+        in_run = isinstance(values, Metrics)  # a run says itself when the names are all known
+        name = self.extractor.find(event) if in_run else self.extractor.require(event)
+        if name != before and self.history:
+            warn(f"{self.extractor.subject} watched {before}, and starts again on {name}, which is now reported.")
+            self._forget()
+        if name is None or not self._is_new(name, values, event):
+            return False
+        self._check(float(values[name]), getattr(event, "epoch", 0))
+        return True
+
+    def is_better(self, value: float, reference: float) -> bool:
+        """Whether `value` beats `reference` by more than the margin."""
+        if not math.isfinite(value) or math.isnan(reference):
+            return math.isfinite(value)
+        margin = self.min_delta * abs(reference) if self.relative and math.isfinite(reference) else self.min_delta
+        return self._gain(value, reference) > margin
+
+    def is_improving(self) -> bool:
+        """Whether the last check was good. True before the first."""
+        return self._improving
+
+    def is_patient(self) -> bool:
+        """Whether there have been fewer than `patience` bad checks in a row."""
+        return self.bad_checks < max(self.patience, 1)
+
+    def explain(self) -> str:
+        """How the metric stands, in words."""
+        if self._improving:
+            return f"{self.metric_name} improved to {self.filtered_value:.4g}"
+        count = f"{self.bad_checks} check{'s' * (self.bad_checks != 1)}"
+        if self._reference is None:
+            return f"{self.metric_name} has not been finite for {count}"
+        return (
+            f"{self.metric_name} has not improved on {self._reference:.4g} (epoch {self._reference_epoch}) for {count}"
+        )
+
+    def reset(self) -> None:
+        self.extractor.reset()
+        self._forget()
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = {name.lstrip("_"): getattr(self, name) for name in _SAVED}
+        return {"metric_name": self.extractor.found, "history": list(self.history), **saved}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.reset()
+        vars(self).update({name: state[name.lstrip("_")] for name in _SAVED})
+        self.extractor.found, self.history = state["metric_name"], list(state["history"])
+        self._finite = list(filter(math.isfinite, self.history))
+
+    def _forget(self) -> None:
+        self.history = []
+        self.best_value: float | None = None
+        self.best_epoch: int | None = None
+        self.filtered_value: float | None = None
+        self.bad_checks = 0
+        self.is_best = False  # whether the last check gave `best_value`
+        self._finite = []
+        self._improving = True
+        self._reference: float | None = None
+        self._reference_epoch = self._stamp = 0
+        self._guess: Direction | None = None
+        self._sign = 0
+
+    def _is_new(self, name: str, values: Mapping[str, Any], event: Any) -> bool:
+        if isinstance(values, Metrics):
+            stamp, self._stamp = self._stamp, values.stamps.get(name, self._stamp)
+            return stamp != self._stamp
+        in_row = self.extractor.monitor is None and isinstance(event, MetricsReported)
+        return name in (event.row if in_row else values)
+
+    def _check(self, value: float, epoch: int) -> None:
+        self.history.append(value)
+        if math.isfinite(value):
+            self._finite.append(value)
+            value = float(self.filter_fn(self._finite))
+        self.filtered_value, finite = value, math.isfinite(value)
+        if finite and self.best_value not in (None, value) and not self._sign and self.best_is == "auto":
+            self._guess_direction(value)
+        self.is_best = finite and (self.best_value is None or self._gain(value, self.best_value) > 0)
+        if self.is_best:
+            self.best_value, self.best_epoch = value, epoch
+        self._improving = finite and (self._reference is None or self.is_better(value, self._reference))
+        if self._improving:
+            self._reference, self._reference_epoch = value, epoch
+        self.bad_checks = 0 if self._improving else self.bad_checks + 1
+
+    def _gain(self, value: float, reference: float) -> float:
+        if value == reference:
+            return 0.0
+        if not self._sign:
+            if self.best_is == "auto":
+                raise ValueError(f"It is not known which way {self.metric_name} is better. Give mode='min' or 'max'.")
+            self._sign = 1 if self.best_is == "higher" else -1
+        return self._sign * (value - reference)
+
+    def _guess_direction(self, second: float) -> None:
+        first = self.best_value or 0.0
+        self._guess = "higher" if second > first else "lower"
+        warn(
+            f"{self.extractor.subject} guesses that {self._guess} is better for {self.metric_name}, since it "
+            f"went from {first:.4g} to {second:.4g}. Say which with mode='min' or mode='max'."
+        )

@@ -1,0 +1,120 @@
+"""Changing the learning rate on a plateau."""
+
+from __future__ import annotations
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from attrs import define, evolve, field
+
+from hooklib.core.checks import number, valid
+from hooklib.core.directives import TrainingDirective, scale_lr
+from hooklib.core.events import ModelReady, TrainingEvent
+from hooklib.core.questions import RunResumed
+from hooklib.core.transformers import on
+from hooklib.monitors.direction import BestIs
+from hooklib.monitors.filters import Filter, get_last
+from hooklib.monitors.watcher import Watcher
+from hooklib.schedules import Constant, Schedule
+from hooklib.schedules.schedule import RateFunction, as_schedule
+
+
+@define(eq=False, repr=False, slots=False)
+class _OnPlateau(Watcher):
+    patience: int = 0
+    best_is: BestIs = "auto"
+    filter_fn: Filter = get_last
+
+    def __call__(self, event: TrainingEvent, /) -> TrainingDirective | None:
+        return evolve(self._decide(event), reason=self._plateau.explain()) if self._plateau(event) else None
+
+    @abstractmethod
+    def _decide(self, event: TrainingEvent) -> TrainingDirective: ...
+
+
+@define(eq=False, repr=False, slots=False)
+class ReduceLROnPlateau(_OnPlateau):
+    """Multiplies the rate by `factor` on the `patience`-th bad check in a row, on top of any schedule.
+
+    The `cooldown` checks after a cut are not counted. torch's `patience=p` is `patience=p + 1` here.
+
+    >>> hl.replay([ReduceLROnPlateau(patience=2, factor=0.5)], {"val_loss": [1] * 6})["lr"]
+    [1.0, 1.0, 1.0, 0.5, 0.5, 0.25]
+    """
+
+    factor: float = field(default=0.1, validator=valid(number, "(0, 1)"))
+    cooldown: int = 0
+    min_lr: float = field(default=0.0, kw_only=True, validator=valid(number))
+
+    decides = ("lr_scales",)
+
+    def _decide(self, event: TrainingEvent) -> TrainingDirective:
+        return scale_lr(self.factor, min_lr=self.min_lr)
+
+
+@define(eq=False, repr=False, slots=False)
+class RestartScheduleOnPlateau(_OnPlateau):
+    """Takes the schedule back to its start on the `patience`-th bad check in a row.
+
+    >>> history = hl.replay([RestartScheduleOnPlateau(patience=2)], {"val_loss": [1] * 6})
+    >>> [decision.epoch for decision in history.decisions]
+    [3, 5]
+    """
+
+    cooldown: int = 0
+
+    decides = ("restart_schedule",)
+
+    def _decide(self, event: TrainingEvent) -> TrainingDirective:
+        return TrainingDirective(restart_schedule=True)
+
+
+@define(eq=False, repr=False, slots=False)
+class ChangeSchedulerOnPlateauCallback(_OnPlateau):
+    """Replaces a pure schedule by `get_scheduler`'s on a plateau. A resumed run repeats those calls.
+
+    >>> class Decay(ChangeSchedulerOnPlateauCallback):
+    ...     def get_scheduler(self, epoch, scheduler):
+    ...         return hl.Exponential(0.5) | hl.restart_at(epoch)
+    >>> hl.replay([Decay(patience=2)], {"val_loss": [1] * 5})["lr"]
+    [1.0, 1.0, 1.0, 1.0, 0.5]
+    """
+
+    cooldown: int = 0
+
+    decides = ("schedule",)
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        self._epochs: list[int] = []
+
+    @abstractmethod
+    def get_scheduler(self, epoch: int, scheduler: Schedule) -> RateFunction:
+        """The schedule that takes over from `scheduler`. It goes on at the same `t`."""
+
+    def _decide(self, event: TrainingEvent) -> TrainingDirective:
+        current = event.access.scheduler or Constant()
+        self._epochs.append(event.epoch)
+        return TrainingDirective(schedule=as_schedule(self.get_scheduler(event.epoch, as_schedule(current))))
+
+    @on(ModelReady)
+    def _check_schedule(self, event: ModelReady) -> None:
+        if not isinstance(event.access.scheduler, Schedule | None):
+            raise TypeError(f"{self!r} changes a pure schedule. Pass one, such as Cosine(100), as the scheduler.")
+
+    @on(RunResumed)
+    def _repeat(self, event: RunResumed) -> list[tuple[int, Callable[[Schedule], RateFunction]]]:
+        return [(epoch, functools.partial(self.get_scheduler, epoch)) for epoch in self._epochs]
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"epochs": list(self._epochs)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._epochs = list(state["epochs"])
+
+    def reset(self) -> None:
+        super().reset()
+        self._epochs = []

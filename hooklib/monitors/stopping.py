@@ -1,0 +1,119 @@
+"""Stopping on a plateau, and keeping the best weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from attrs import define, field
+
+from hooklib.core.directives import TrainingDirective, stop
+from hooklib.core.errors import warn
+from hooklib.core.events import AVERAGED_WEIGHTS, ModelReady, RunCompleted, TrainingEvent
+from hooklib.core.transformers import on, priority
+from hooklib.monitors.direction import BestIs
+from hooklib.monitors.filters import Filter, get_last
+from hooklib.monitors.watcher import Watcher
+
+_ORDERLY = ("normal_completion", "stopped")
+
+
+class _Keeper(Watcher):
+    """Copies the weights at each best value, and puts them back at the end."""
+
+    restore_best: bool
+    _model: Any = None
+    _weights: dict[str, Any] | None = None
+
+    def restore(self) -> None:
+        """Put the best weights and buffers back into the model."""
+        if self._weights is None or self._model is None:
+            cause = "it has seen no finite value in a run" if self.restore_best else "pass restore_best=True"
+            raise ValueError(f"{self.base_hook_name} has no weights to restore: {cause}.")
+        from hooklib.backend import weights
+
+        weights.load(self._model, self._weights)
+
+    def _on_plateau(self, event: TrainingEvent) -> bool:
+        before = self.monitor.metric_name, len(self.monitor.history)
+        reached = self._plateau(event)
+        checked = (self.monitor.metric_name, len(self.monitor.history)) != before
+        if self.restore_best and self.monitor.is_best and checked and event.model is not None:
+            from hooklib.backend import weights
+
+            self._model = event.model
+            self._weights = weights.snapshot(event.model, event.access.extra.get(AVERAGED_WEIGHTS))
+        return reached
+
+    @on(ModelReady)
+    def _set_up(self, event: ModelReady) -> None:
+        self._model = event.model
+        if self.restore_best and not hasattr(event.model, "state_dict") and event.access.host != "replay":
+            raise ValueError(f"{self!r} needs a torch model, to copy its weights: attach(..., model=model).")
+
+    @priority(-1)
+    @on(RunCompleted)
+    def _clean_up(self, event: RunCompleted) -> None:
+        if self.restore_best and self._model is not None and event.completion_reason in _ORDERLY:
+            if self._weights is not None:
+                self.restore()
+            elif event.epoch:
+                warn(f"{self.base_hook_name} saw no finite {self.monitor.metric_name}: the last weights stay.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"weights": self._weights}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._weights = state["weights"]
+
+    def reset(self) -> None:
+        super().reset()
+        self._weights = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_model": None}
+
+
+@define(eq=False, repr=False, slots=False)
+class EarlyStopping(_Keeper):
+    """Stops the run on the `patience`-th bad check in a row. See `MetricMonitor` for what a bad check is.
+
+    Checks before `start_from_epoch` move the best but are not counted. With `restore_best`, the run ends
+    with the weights that earned the best value.
+
+    >>> hl.replay([EarlyStopping("val_loss", patience=2)], {"val_loss": [3, 1, 2, 2, 0]}).stop_reason
+    'val_loss has not improved on 1 (epoch 2) for 2 checks'
+    """
+
+    patience: int = 10
+    best_is: BestIs = "auto"
+    filter_fn: Filter = get_last
+    start_from_epoch: int = 1
+    restore_best: bool = field(default=False, kw_only=True)
+
+    decides = ("stop_after_step",)
+
+    def __call__(self, event: TrainingEvent, /) -> TrainingDirective | None:
+        return stop(self._plateau.explain()) if self._on_plateau(event) else None
+
+
+@define(eq=False, repr=False, slots=False)
+class KeepBest(_Keeper):
+    """Ends the run with the weights that earned the best value, and never stops it.
+
+    >>> KeepBest("val_accuracy").monitor.best_is
+    'higher'
+    """
+
+    best_is: BestIs = "auto"
+    filter_fn: Filter = get_last
+
+    restore_best = True
+    decides = ()
+
+    def __call__(self, event: TrainingEvent, /) -> None:
+        self._on_plateau(event)
+
+
+EarlyStoppingCallback = EarlyStopping

@@ -1,0 +1,115 @@
+"""What all schedules share: pipes, parameters and a plot."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from attrs import fields, frozen, has
+
+from hooklib.core import arity, checks
+from hooklib.core.errors import require
+from hooklib.core.pipes import Pipe
+from hooklib.core.source import name_of, show_call
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+RateFunction = Callable[[float, int], float]
+
+
+class Schedule(ABC):
+    """A pure function `(base_lr, t) -> lr` that can be piped. A plain function will do where none is needed.
+
+    >>> class Halving(Schedule):
+    ...     def __call__(self, base_lr, t):
+    ...         return base_lr / 2**t
+    >>> (Halving() | hl.rescale(10))(1.0, 2)
+    2.5
+    """
+
+    @abstractmethod
+    def __call__(self, base_lr: float, t: int) -> float: ...
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _defaults(type(self))}
+
+    def bind(self, transformer: Callable[[Any], Any], /) -> Schedule:
+        """A new schedule: this one through `transformer`, any function from schedule to schedule."""
+        return ScheduleTransformer._of(transformer)(self)
+
+    def __or__(self, transformer: Callable[[Any], Any]) -> Schedule:
+        return self.bind(transformer)
+
+    def plot(self, length: int | None = None, base_lr: float = 1.0, *, ax: Axes | None = None) -> Axes:
+        """Draw the rate for `length` units, by default the schedule's own."""
+        length = length or getattr(self, "length", None)
+        if length is None:
+            raise ValueError(f"{self!r} has no end. Say how much of it to draw: plot(100).")
+        units = range(checks.whole("plot's length", length, at_least=1) + 1)
+        axes: Axes = ax or require("matplotlib.pyplot", "matplotlib", "Plotting").subplots()[1]
+        axes.plot(units, [self(base_lr, t) for t in units], label=repr(self).replace("$", r"\$"))
+        axes.set(xlabel="units finished", ylabel="learning rate")
+        axes.legend()
+        return axes
+
+    def __repr__(self) -> str:
+        values = self.parameters
+        defaults = _defaults(type(self))
+        changed = {name: value for name, value in values.items() if value != defaults.get(name)}
+        first = [changed.pop(name) for name in list(values)[:1] if name in changed]
+        return show_call(type(self).__name__, *first, **changed)
+
+
+@frozen(repr=False)
+class _Function(Schedule):
+    """A user's function as a schedule, perhaps made by their transformer from another one."""
+
+    function: RateFunction
+    source: str
+    inherited: tuple[tuple[str, Any], ...] = ()
+
+    def __call__(self, base_lr: float, t: int) -> float:
+        return self.function(base_lr, t)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return dict(self.inherited) | getattr(self.function, "parameters", {})
+
+    def __repr__(self) -> str:
+        return self.source
+
+
+def as_schedule(value: Any) -> Schedule:
+    if isinstance(value, Schedule):
+        return value
+    if isinstance(value, type):
+        raise TypeError(f"{value.__name__} builds a schedule but is not one. Call it: {value.__name__}(...).")
+    if isinstance(value, Pipe):
+        raise TypeError(f"{value!r} is a transformer. Pipe a schedule into it: Constant() | {value!r}.")
+    arity.expect(value, 2, "A pure schedule", "f(base_lr, t) -> lr")
+    return _Function(value, name_of(value))
+
+
+def _defaults(cls: Any) -> dict[str, Any]:
+    return {attribute.name: attribute.default for attribute in fields(cls)} if has(cls) else {}
+
+
+def _apply(function: Callable[[Any], Any], schedule: Schedule) -> Schedule:
+    made = as_schedule(function(schedule))
+    return _Function(made, f"{schedule!r} | {name_of(function)}", tuple(schedule.parameters.items()))
+
+
+class ScheduleTransformer(Pipe[Schedule]):
+    """A function from schedule to schedule that works with `|`."""
+
+    @staticmethod
+    def _start(target: Any) -> Schedule:
+        return as_schedule(target)
+
+    @staticmethod
+    def _stage(function: Callable[[Any], Any]) -> Callable[[Schedule], Schedule]:
+        return functools.partial(_apply, function)
