@@ -1,0 +1,1 @@
+"""What touches tensors. Modules that need torch are imported only when they are used."""

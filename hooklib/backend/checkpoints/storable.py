@@ -1,0 +1,36 @@
+"""Making sure, before it is written, that a state will load with `weights_only=True`."""
+
+from __future__ import annotations
+
+import io
+from collections import Counter, OrderedDict
+from typing import Any
+
+import torch
+
+from hooklib.backend.wrappers import is_sharded
+from hooklib.core.errors import CheckpointError
+
+_PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.Tensor, torch.nn.Parameter}
+
+
+def storable(value: Any, path: tuple[Any, ...] = ()) -> Any:
+    """`value` with NumPy scalars turned into numbers, or an error that says where the trouble is."""
+    kind = type(value)
+    if kind in _PLAIN or is_sharded(value):
+        return value
+    if kind in (dict, OrderedDict, Counter):
+        return kind({storable(key, path): storable(item, (*path, key)) for key, item in value.items()})
+    if kind in (list, tuple):
+        return kind(storable(item, (*path, index)) for index, item in enumerate(value))
+    if kind.__module__ == "numpy" and getattr(value, "ndim", None) == 0:
+        return storable(value.item(), path)
+    try:
+        torch.save(value, buffer := io.BytesIO())
+        torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+    except Exception:
+        raise CheckpointError(
+            f"The checkpoint was not written: {' > '.join(map(str, path))} holds a {kind.__name__}, which "
+            "cannot be loaded safely. Keep state in tensors, numbers, text, lists and dicts."
+        ) from None
+    return value

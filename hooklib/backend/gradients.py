@@ -1,0 +1,47 @@
+"""Whole-model operations on gradients. None of them reads from the device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hooklib.backend.wrappers import is_sharded, whole
+
+
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def present(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+def total_norm(tensors: list[Tensor]) -> Tensor:
+    """The 2-norm of all the tensors together, as a plain tensor that is the same on every rank."""
+    dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
+    norm: Tensor = whole(torch.nn.utils.get_total_norm(dense))
+    return norm
+
+
+def multiply(tensors: list[Tensor], factor: Tensor | float) -> None:
+    local = [tensor.to_local() if is_sharded(tensor) else tensor for tensor in tensors]  # type: ignore[attr-defined]
+    if isinstance(factor, Tensor):
+        for device in {tensor.device for tensor in local}:
+            torch._foreach_mul_([tensor for tensor in local if tensor.device == device], factor.to(device))
+    elif local:
+        torch._foreach_mul_(local, factor)
+
+
+def clip(tensors: list[Tensor], max_norm: float, norm: Tensor) -> None:
+    """Scale as `clip_grad_norm_` does, to the bit."""
+    with torch.no_grad():
+        multiply(tensors, torch.clamp(max_norm / (norm + 1e-6), max=1.0))
+
+
+def drop(parameters: Iterable[Tensor]) -> None:
+    """Without a gradient a parameter does not move, whereas with a zero one, momentum and decay go on."""
+    for parameter in parameters:
+        parameter.grad = None

@@ -1,0 +1,53 @@
+"""The random streams of Python, NumPy and torch, as far as those are loaded."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+
+def capture(device: Any = None) -> dict[str, Any]:
+    """The state of each stream, in a form that loads with `weights_only=True`."""
+    state: dict[str, Any] = {"python": random.getstate()}
+    if numpy := sys.modules.get("numpy"):
+        state["numpy"] = _listed(numpy.random.get_state(legacy=False))
+    if torch := sys.modules.get("torch"):
+        state["torch"] = torch.get_rng_state()
+        if (kind := getattr(device, "type", "cpu")) in ("cuda", "mps"):
+            state[kind] = getattr(torch, kind).get_rng_state(device)
+    return state
+
+
+def restore(state: Mapping[str, Any], device: Any = None) -> None:
+    version, internal, gaussian = state["python"]
+    random.setstate((version, tuple(internal), gaussian))
+    if "numpy" in state and (numpy := sys.modules.get("numpy")):
+        numpy.random.set_state(state["numpy"])
+    if "torch" in state and (torch := sys.modules.get("torch")):
+        torch.set_rng_state(torch.as_tensor(state["torch"], dtype=torch.uint8).cpu())
+        if (kind := getattr(device, "type", "cpu")) in state:
+            getattr(torch, kind).set_rng_state(state[kind].cpu(), device)
+
+
+@contextmanager
+def preserved(device: Any = None, seed: int | None = None) -> Iterator[None]:
+    """Leave the streams as they were found. With a `seed`, the host's streams start from it meanwhile."""
+    state = capture(device)
+    try:
+        if seed is not None:
+            random.seed(seed)
+            if "numpy" in state:
+                sys.modules["numpy"].random.seed(seed % 2**32)
+            sys.modules["torch"].default_generator.manual_seed(seed)
+        yield
+    finally:
+        restore(state, device)
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _listed(item) for key, item in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,112 @@
+"""Talking to the other ranks. With one process, every call is trivial and needs no torch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+T = TypeVar("T")
+_HOST_GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+class Ranks:
+    """One process on its own."""
+
+    rank = 0
+    size = 1
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        return [value]
+
+    def maximum(self, *values: float) -> list[float]:
+        """Each number's maximum over the ranks, in one small collective."""
+        return list(values)
+
+    def mean(self, value: float) -> float:
+        return value
+
+    def on_each(self, function: Callable[[], T]) -> list[T]:
+        """Every rank's result. If the function raises on any rank, it raises on all."""
+        return [function()]
+
+    def on_first(self, function: Callable[[], T]) -> T:
+        """Run on rank 0 alone, and give every rank the result or the error."""
+        result: Any = self.on_each(lambda: None if self.rank else function())[0]
+        return result  # type: ignore[no-any-return]
+
+    def propose(self, key: str, value: int) -> int:
+        """Post a number without waiting for anyone. The first that is posted under a key stands."""
+        return value
+
+    def posted(self, key: str) -> int | None:
+        return None
+
+
+class _Distributed(Ranks):
+    """The default process group, spoken to through gloo so that no decision waits for a GPU."""
+
+    def __init__(self) -> None:
+        import torch.distributed as dist
+
+        self._dist, self.rank, self.size = dist, dist.get_rank(), dist.get_world_size()
+        if dist.group.WORLD not in _HOST_GROUPS:
+            _HOST_GROUPS[dist.group.WORLD] = dist.new_group(backend="gloo")
+        self.group = _HOST_GROUPS[dist.group.WORLD]
+        self._store = dist.distributed_c10d._get_default_store()
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        self._dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def maximum(self, *values: float) -> list[float]:
+        return self._reduced(values, self._dist.ReduceOp.MAX)
+
+    def mean(self, value: float) -> float:
+        return self._reduced((value,), self._dist.ReduceOp.SUM)[0] / self.size
+
+    def _reduced(self, values: tuple[float, ...], operation: Any) -> list[float]:
+        import torch
+
+        tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+        self._dist.all_reduce(tensor, operation, group=self.group)
+        return tensor.tolist()
+
+    def on_each(self, function: Callable[[], T]) -> list[T]:
+        try:
+            result = function()
+        except Exception as error:
+            self.gather((None, _sendable(error)))
+            raise
+        results = self.gather((result, None))
+        for rank, (_, failure) in enumerate(results):
+            if failure is not None:
+                failure.add_note(f"raised on rank {rank}")
+                raise failure
+        return [result for result, _ in results]
+
+    def propose(self, key: str, value: int) -> int:
+        return int(self._store.compare_set(key, "", str(value)))
+
+    def posted(self, key: str) -> int | None:
+        return int(self._store.get(key)) if self._store.check([key]) else None
+
+
+def current_ranks() -> Ranks:
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        return _Distributed()
+    return Ranks()
+
+
+def _sendable(error: Exception) -> Exception:
+    import pickle
+
+    try:
+        copy: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(repr(error))
+    return copy

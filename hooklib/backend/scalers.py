@@ -1,0 +1,33 @@
+"""The guards that a `GradScaler` lacks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hooklib.backend import gradients
+from hooklib.core.errors import warn
+
+MIN_SCALE = 1.0
+
+
+def unscale_for_fused(optimizer: Any) -> bool:
+    """Inside `scaler.step`, do the unscaling that a fused optimizer leaves to its kernel.
+
+    Returns whether the scaler found an overflow. The caller must then drop the gradients: a fused SGD
+    whose first step overflows would otherwise keep an uninitialised momentum buffer.
+    """
+    if getattr(optimizer, "grad_scale", None) is not None:
+        inverse = optimizer.grad_scale.double().reciprocal().float()
+        gradients.multiply(gradients.present(gradients.parameters_of(optimizer)), inverse)
+        optimizer.grad_scale = None
+    return bool(optimizer.found_inf)
+
+
+def hold_floor(scaler: Any) -> None:
+    """Keep the scale from sinking to 0, where the next finite loss would turn the weights into NaN."""
+    if scaler.get_scale() < MIN_SCALE:
+        scaler.load_state_dict(scaler.state_dict() | {"scale": MIN_SCALE})
+        warn(
+            "The gradients overflow even without loss scaling, so those updates are skipped. "
+            "Look for NaN in the data, lower the learning rate, or use bf16."
+        )

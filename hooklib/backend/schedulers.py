@@ -1,0 +1,58 @@
+"""Stepping and restarting any torch scheduler."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from typing import Any
+
+from hooklib.backend.wrappers import bare_optimizer, is_a
+from hooklib.core.param_groups import write
+
+
+def is_torch_scheduler(value: Any) -> bool:
+    return not isinstance(value, type) and hasattr(value, "step") and hasattr(value, "state_dict")
+
+
+class TorchSchedule:
+    """A torch scheduler, with its state at `t = 0`, which is all that a restart needs."""
+
+    def __init__(self, scheduler: Any, optimizer: Any) -> None:
+        if is_a(scheduler, "ReduceLROnPlateau"):
+            raise TypeError(
+                "torch's ReduceLROnPlateau cannot be the scheduler. Put hooklib.ReduceLROnPlateau among the "
+                "hooks, with a patience that is greater by 1: it works on top of any schedule."
+            )
+        if bare_optimizer(getattr(scheduler, "optimizer", optimizer)) is not optimizer:
+            raise ValueError(f"The {type(scheduler).__name__} belongs to another optimizer. Build it for this one.")
+        self.scheduler, self.optimizer = scheduler, optimizer
+        self.groups = len(optimizer.param_groups)
+        self.start: dict[str, Any] | None = None
+        if getattr(scheduler, "last_epoch", 0) <= 0:
+            entries = [_scheduled_entries(group) for group in optimizer.param_groups]
+            self.start = {"scheduler": copy.deepcopy(scheduler.state_dict()), "groups": entries}
+
+    def step(self, before_any_update: bool = False) -> None:
+        """Step over the groups that the scheduler was built for. A later one would break it."""
+        groups = self.optimizer.param_groups
+        self.optimizer.param_groups = groups[: self.groups]
+        try:
+            if before_any_update:
+                with warnings.catch_warnings(action="ignore", category=UserWarning):  # of the order of calls
+                    self.scheduler.step()
+            else:
+                self.scheduler.step()
+        finally:
+            self.optimizer.param_groups = groups
+
+    def restart(self) -> None:
+        assert self.start is not None
+        self.scheduler.load_state_dict(copy.deepcopy(self.start["scheduler"]))
+        for group, entries in zip(self.optimizer.param_groups, self.start["groups"], strict=False):
+            for name, value in entries.items():
+                write(group, name, value)
+
+
+def _scheduled_entries(group: dict[str, Any]) -> dict[str, Any]:
+    cycled = ("momentum", "betas") if "base_momentum" in group else ()
+    return {"lr": float(group["lr"])} | {name: group[name] for name in cycled if name in group}

@@ -1,0 +1,108 @@
+"""The state of the torch objects of a run: model, optimizers, schedulers and scaler."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from attrs import frozen
+
+from hooklib.backend.wrappers import is_module, named_modules, named_parameters
+from hooklib.core.errors import warn
+
+
+def switches(model: Any) -> dict[str, list[str]] | None:
+    """Which parameters are frozen and which modules are in eval mode. A state dict holds neither."""
+    if not is_module(model):
+        return None
+    return {
+        "frozen": [name for name, parameter in named_parameters(model).items() if not parameter.requires_grad],
+        "eval": [name for name, module in named_modules(model).items() if not module.training],
+    }
+
+
+def set_switches(model: Any, saved: Mapping[str, list[str]] | None, *, modes: bool) -> None:
+    if saved is None or not is_module(model):
+        return
+    frozen_names, resting = set(saved["frozen"]), set(saved["eval"])
+    for name, parameter in named_parameters(model).items():
+        parameter.requires_grad_(name not in frozen_names)
+    if modes and "" not in resting:
+        for name, module in named_modules(model).items():
+            module.training = name not in resting
+
+
+@frozen
+class TrainingState:
+    model: Any
+    optimizers: Mapping[str, Any]
+    schedulers: Mapping[str, Any]
+    scaler: Any
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {
+            "optimizers": {name: self._describe(optimizer) for name, optimizer in self.optimizers.items()},
+            "schedulers": {name: scheduler.state_dict() for name, scheduler in self.schedulers.items()},
+            "scaler": self.scaler.state_dict() if self.scaler else None,
+        }
+        if is_module(self.model):
+            from hooklib.backend import weights
+
+            state["model"] = weights.state(self.model)
+        return state
+
+    def misfit(self, state: Mapping[str, Any]) -> str | None:
+        """Why this state cannot be loaded, if it cannot."""
+        if is_module(self.model) and "model" in state:
+            from hooklib.backend import weights
+
+            if problem := weights.misfit(self.model, state["model"]):
+                return f"it is another model's: {problem}"
+        for name, optimizer in self.optimizers.items():
+            own, saved = self._describe(optimizer), state["optimizers"][name]
+            if own["type"] != saved["type"]:
+                return f"its optimizer is {saved['type']}, not {own['type']}"
+            count = len(own["groups"])
+            addable = all(name is not None for group in saved["groups"][count:] for name in group)
+            if list(map(len, own["groups"])) != list(map(len, saved["groups"][:count])) or not addable:
+                return "its optimizer has other parameter groups"
+        return None
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if is_module(self.model) and "model" in state:
+            from hooklib.backend import weights
+
+            weights.load(self.model, state["model"])
+        elif is_module(self.model):
+            warn("The saved run was given no model, so the weights are not restored.")
+        for name, optimizer in self.optimizers.items():
+            self._load_optimizer(optimizer, state["optimizers"][name])
+        for name, scheduler in self.schedulers.items():
+            scheduler.load_state_dict(copy.deepcopy(state["schedulers"][name]))
+        if self.scaler and state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+        elif self.scaler or state["scaler"]:
+            warn("Only one of the saved run and this one scales its loss, so the resume is not exact.")
+
+    def _describe(self, optimizer: Any) -> dict[str, Any]:
+        named = named_parameters(self.model) if is_module(self.model) else {}
+        names = {parameter: name for name, parameter in named.items()}
+        groups = [[names.get(parameter) for parameter in group["params"]] for group in optimizer.param_groups]
+        return {"type": type(optimizer).__name__, "groups": groups, "state": optimizer.state_dict()}
+
+    def _load_optimizer(self, optimizer: Any, saved: Mapping[str, Any]) -> None:
+        from hooklib.backend import gradients, trees, weights
+
+        for names in saved["groups"][len(optimizer.param_groups) :]:  # groups that were added in mid-run
+            named = named_parameters(self.model)
+            optimizer.add_param_group({"params": [named[name] for name in names]})
+        parameters = gradients.parameters_of(optimizer)
+        state = trees.mapped(lambda leaf: leaf.clone() if hasattr(leaf, "clone") else leaf, saved["state"])
+        for index, entries in state["state"].items():
+            entries.update({key: weights.laid_out_like(parameters[index], value) for key, value in entries.items()})
+        rates = [group["lr"] for group in optimizer.param_groups]
+        optimizer.load_state_dict(state)
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            if hasattr(rate, "fill_"):
+                group["lr"] = rate.fill_(float(group["lr"]))

@@ -1,0 +1,72 @@
+"""Seeing through what compilers, DDP and Accelerate put around a model or an optimizer."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+_MODEL_WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module", "DataParallel": "module"}
+
+
+def is_module(value: Any) -> bool:
+    """Whether this is a torch model, found out without importing torch."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+
+
+def is_a(value: Any, class_name: str) -> bool:
+    return any(cls.__name__ == class_name for cls in type(value).__mro__)
+
+
+def shells(model: Any) -> Iterator[Any]:
+    """The model and all that it wraps, from the outside in."""
+    yield model
+    for name, attribute in _MODEL_WRAPPERS.items():
+        if is_a(model, name):
+            yield from shells(getattr(model, attribute))
+
+
+def bare_model(model: Any) -> Any:
+    return list(shells(model))[-1]
+
+
+def plain_name(name: str) -> str:
+    """A parameter's or module's name as it would be if no part of the model were compiled."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def named_parameters(model: Any, *, aliases: bool = False) -> dict[str, Any]:
+    """The parameters by their plain names; with `aliases`, a shared one under each of its names."""
+    return {plain_name(name): p for name, p in bare_model(model).named_parameters(remove_duplicate=not aliases)}
+
+
+def named_modules(model: Any) -> dict[str, Any]:
+    return {plain_name(name): module for name, module in bare_model(model).named_modules()}
+
+
+def bare_optimizer(optimizer: Any) -> Any:
+    return bare_optimizer(optimizer.optimizer) if is_a(optimizer, "AcceleratedOptimizer") else optimizer
+
+
+def bare_scheduler(scheduler: Any) -> Any:
+    return scheduler.scheduler if is_a(scheduler, "AcceleratedScheduler") else scheduler
+
+
+def is_sharded(tensor: Any) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
+def whole(tensor: Any) -> Any:
+    """A plain tensor. For a sharded one, every rank must call this."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def sharded_modules(model: Any) -> list[Any]:
+    """The modules that `fully_shard` manages."""
+    return [module for module in model.modules() if hasattr(module, "set_requires_gradient_sync")]
+
+
+def reshard(model: Any) -> None:
+    """Undo what a forward pass without a backward pass leaves gathered."""
+    for module in sharded_modules(model):
+        module.reshard()

@@ -1,0 +1,1 @@
+"""Showing, writing and reading rows: progress, loggers, plots and log files."""

@@ -1,0 +1,76 @@
+"""A plot that grows while the run goes on."""
+
+from __future__ import annotations
+
+import io
+import time
+from typing import Any
+
+from hooklib.core import checks
+from hooklib.core.errors import require, warn
+from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent
+from hooklib.core.questions import MetricsKnown
+from hooklib.core.transformers import on
+from hooklib.monitors.extractor import MetricExtractor, find_metric
+from hooklib.reporting import plots
+from hooklib.reporting.reporter import Reporter, in_notebook
+
+
+class LivePlot(Reporter):
+    """Redraws `history.plot(*metrics)` in place in a notebook, at most once in `interval` seconds.
+
+    >>> LivePlot("val_loss", "val_accuracy")
+    LivePlot('val_loss', 'val_accuracy')
+    """
+
+    _display: Any = None
+    _due = 0.0
+
+    def __init__(self, *metrics: str, interval: float = 1.0) -> None:
+        require("matplotlib", "matplotlib", "LivePlot")
+        if not all(isinstance(metric, str) for metric in metrics):
+            raise TypeError(f"LivePlot takes names, as in LivePlot('train_loss', 'val_loss'), not {metrics!r}.")
+        self.metrics, self.interval = metrics, checks.number("LivePlot's interval", interval)
+        self.parameters = {"metrics": metrics, "interval": interval}
+
+    @on(ModelReady)
+    def _open(self, event: ModelReady) -> None:
+        self._display, self._due = None, 0.0
+        if self._speaks(event) and not in_notebook():
+            warn("LivePlot draws only in a notebook. Elsewhere, call history.plot() after the run.")
+
+    @on(MetricsKnown)
+    def _check_names(self, event: MetricsKnown) -> None:
+        for extractor in map(MetricExtractor, self.metrics):
+            extractor.subject = "LivePlot"
+            extractor.require(event)
+
+    def _report(self, row: dict[str, Any], event: TrainingEvent) -> None:
+        if time.monotonic() >= self._due:
+            self._draw(event)
+
+    @on(RunCompleted)
+    def _close(self, event: RunCompleted) -> None:
+        if self._speaks(event):
+            self._draw(event)
+
+    def _draw(self, event: TrainingEvent) -> None:
+        ready = [metric for metric in self.metrics if find_metric(metric, event.metrics)]
+        if not in_notebook() or not (ready if self.metrics else event.metrics):
+            return
+        from IPython.display import Image, display
+        from matplotlib.figure import Figure
+
+        began = time.monotonic()
+        figure = Figure(figsize=(7, 3.5), layout="constrained")
+        plots.draw(event.access.history, ready, figure.subplots())
+        figure.savefig(picture := io.BytesIO(), format="png")
+        if self._display is None:
+            self._display = display(Image(picture.getvalue()), display_id=True)
+        else:
+            self._display.update(Image(picture.getvalue()))
+        now = time.monotonic()
+        self._due = now + max(self.interval, 5 * (now - began))  # drawing must not crowd out training
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_display": None}

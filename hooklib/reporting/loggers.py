@@ -1,0 +1,153 @@
+"""Hooks that write each row somewhere."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hooklib.core import checks
+from hooklib.core.errors import require, warn
+from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent
+from hooklib.core.hooks import TrainerHook
+from hooklib.core.source import show_call
+from hooklib.core.transformers import on
+from hooklib.reporting import views, writing
+from hooklib.reporting.reporter import Reporter
+
+
+class CSVLogger(Reporter):
+    """Writes each row to a CSV file. A resumed run rewrites it from its checkpoint, so no row repeats.
+
+    A file that another run has left at `path` is kept under a numbered name.
+
+    >>> _ = hl.replay([CSVLogger("log.csv")], [{"loss": 0.5}, {"loss": 0.4, "val_loss": 0.6}])
+    >>> print(open("log.csv").read())
+    epoch,step,loss,val_loss,lr
+    1,0,0.5,,1.0
+    2,0,0.4,0.6,1.0
+    """
+
+    _rows: list[dict[str, Any]]
+    _columns: dict[str, None]
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.parameters = {"path": str(path)}
+        self.reset()
+
+    def _report(self, row: dict[str, Any], event: TrainingEvent) -> None:
+        if not self._rows:
+            self._make_way()
+        self._rows.append(row)
+        if self._columns and self._columns.keys() >= row.keys() and self.path.exists():
+            with open(self.path, "a", encoding="utf-8", newline="") as file:
+                file.write(writing.as_csv([row], list(self._columns), header=False))
+        else:
+            self._rewrite()
+
+    @on(ModelReady)
+    def _check_path(self, event: ModelReady) -> None:
+        if self._speaks(event):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if self.path.is_dir() or not os.access(self.path.parent, os.W_OK):
+                raise ValueError(f"CSVLogger cannot write the file {self.path}. Choose another path.")
+
+    @on(RunCompleted)
+    def _catch_up(self, event: RunCompleted) -> None:
+        if self._rows and not self._columns and self._speaks(event):
+            self._rewrite()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": list(self._rows)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._rows, self._columns = list(state["rows"]), {}
+
+    def reset(self) -> None:
+        self._rows = []
+        self._columns = {}  # of the file, once it is known to hold just these rows
+
+    def _rewrite(self) -> None:
+        self._columns = dict.fromkeys(views.columns(self._rows))
+        writing.replace_file(self.path, writing.as_csv(self._rows, list(self._columns)))
+
+    def _make_way(self) -> None:
+        if self.path.exists() and self.path.stat().st_size:
+            numbered = (self.path.with_stem(f"{self.path.stem}.{number}") for number in itertools.count(1))
+            kept = self.path.rename(next(path for path in numbered if not path.exists()))
+            warn(f"{self.path} was there already, and is kept as {kept.name}.")
+
+
+class TensorBoardLogger(Reporter):
+    """Writes each value as a scalar, by step. TensorBoard hides what a killed run wrote after its checkpoint.
+
+    >>> _ = hl.replay([TensorBoardLogger("runs")], {"loss": [0.5, 0.4]})
+    """
+
+    _writer: Any = None
+    _last: int
+
+    def __init__(self, log_dir: str | os.PathLike[str]) -> None:
+        require("tensorboard", "tensorboard", "TensorBoardLogger")
+        self.log_dir = Path(log_dir).expanduser()
+        self.parameters = {"log_dir": str(log_dir)}
+        self.reset()
+
+    def _report(self, row: dict[str, Any], event: TrainingEvent) -> None:
+        if self._writer is None:
+            writers = require("torch.utils.tensorboard", "tensorboard", "TensorBoardLogger")
+            self._writer = writers.SummaryWriter(str(self.log_dir), purge_step=self._last + 1)
+        self._last = _x_value(event)
+        for name in row.keys() - {"step"}:
+            self._writer.add_scalar(name, row[name], self._last)
+        self._writer.flush()
+
+    @on(RunCompleted)
+    def _close(self, event: RunCompleted) -> None:
+        self.load_state_dict(self.state_dict())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last": self._last}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._writer is not None:
+            self._writer.close()
+        self._writer, self._last = None, state["last"]
+
+    def reset(self) -> None:
+        self.load_state_dict({"last": -1})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_writer": None}
+
+
+class _LogTo(Reporter):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.base_hook_name, self._source = "log_to", show_call("log_to", function)
+
+    def _report(self, row: dict[str, Any], event: TrainingEvent) -> None:
+        self.function({name: value for name, value in row.items() if name != "step"}, step=_x_value(event))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _LogTo:
+        return copy.copy(self)  # the function may be a method of a client that cannot be copied
+
+
+def log_to(f: Callable[..., Any]) -> TrainerHook:
+    """The hook that calls `f(row, step=step)` for each row, which fits `wandb.log` and `mlflow.log_metrics`.
+
+    >>> _ = hl.replay([log_to(lambda row, step: print(step, row))], {"loss": [0.5], "step": [10]})
+    10 {'epoch': 1, 'loss': 0.5, 'lr': 1.0}
+    """
+    checks.function("log_to's argument", f)
+    return _LogTo(f)
+
+
+def _x_value(event: TrainingEvent) -> int:
+    """The step, or the epoch in a run that counts no steps."""
+    counts_steps = event.optimizer is not None and event.access.host != "replay"
+    return event.step if counts_steps else event.step or event.epoch

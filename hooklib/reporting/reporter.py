@@ -1,0 +1,38 @@
+"""What the hooks that show or write rows have in common."""
+
+from __future__ import annotations
+
+import sys
+from abc import abstractmethod
+from typing import Any
+
+from hooklib.core.events import MetricsReported, TrainingEvent
+from hooklib.core.hooks import TrainerHook
+
+
+class Reporter(TrainerHook):
+    """Handles each row on rank 0. Once it has served a real run, its copies keep quiet in a replay."""
+
+    trigger = (MetricsReported,)
+    decides = ()
+    _has_served = False
+
+    def __call__(self, event: TrainingEvent, /) -> None:
+        rows = event.access.history.rows if event.access.history is not None else []
+        if self._speaks(event):
+            row = {"epoch": event.epoch, "step": event.step, **(rows[-1] if rows else {}), **getattr(event, "row", {})}
+            self._report(row, event)
+
+    @abstractmethod
+    def _report(self, row: dict[str, Any], event: TrainingEvent) -> None: ...
+
+    def _speaks(self, event: TrainingEvent) -> bool:
+        if event.access.host == "replay":
+            return not self._has_served
+        self._has_served = True
+        return event.identity is None or event.identity.rank == 0
+
+
+def in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return getattr(shell, "kernel", None) is not None

@@ -1,0 +1,76 @@
+"""A history as text and as HTML. A long one shows its start and its end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+from hooklib.core import html
+from hooklib.core.metrics import is_bookkeeping
+
+_HEAD, _TAIL = 5, 10
+
+
+class Record(Protocol):
+    """What views and plots need of a history."""
+
+    rows: list[dict[str, Any]]
+    decisions: list[Any]
+    stop_reason: str | None
+    notes: list[str]
+    timings: dict[str, Any]
+
+    def best(self, metric: str | None = None) -> dict[str, Any]: ...
+
+
+def columns(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    """The counters, the metrics in order of appearance, then the rates."""
+    names = {name: None for row in rows for name in row}
+    return sorted(names, key=lambda name: {"epoch": -2, "step": -1}.get(name, is_bookkeeping(name)))
+
+
+def number(value: Any) -> str:
+    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def as_text(history: Record) -> str:
+    if not history.rows and not history.decisions:
+        return "History()"
+    table = _table(history)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in table]
+    journal = ["..." if decision is None else str(decision) for decision in _shortened(history.decisions)]
+    timings = [f"{name}: {calls} calls, {seconds} s" for name, calls, seconds in _timings(history)]
+    return "\n".join([*lines, *journal, *timings, *history.notes])
+
+
+def as_html(history: Record) -> str:
+    header, *rows = _table(history)
+    count = f"{len(history.rows)} row{'s' * (len(history.rows) != 1)}"
+    ending = f"; stopped: {history.stop_reason}" if history.stop_reason else ""
+    parts = [html.table(header, rows, align="right"), html.note(count + ending), *map(html.note, history.notes)]
+    if history.decisions:
+        journal = [
+            ("...", "", "", "") if d is None else (d.epoch, d.step, html.pill(d.hook), d.summary)
+            for d in _shortened(history.decisions)
+        ]
+        parts.append(html.table(["epoch", "step", "hook", "decision"], journal))
+    if history.timings:
+        parts.append(html.table(["hook", "calls", "seconds"], _timings(history), align="right"))
+    return html.joined(parts)
+
+
+def _table(history: Record) -> list[list[str]]:
+    names = columns(history.rows)
+    shown = _shortened(history.rows)
+    return [names, *(["..." if row is None else number(row.get(name)) for name in names] for row in shown)]
+
+
+def _timings(history: Record) -> list[tuple[str, int, str]]:
+    slowest = sorted(history.timings.items(), key=lambda item: -item[1].seconds)
+    return [(name, timing.calls, number(timing.seconds)) for name, timing in slowest]
+
+
+def _shortened(items: Sequence[Any]) -> list[Any]:
+    """With None for what is left out."""
+    return list(items) if len(items) <= _HEAD + _TAIL + 1 else [*items[:_HEAD], None, *items[-_TAIL:]]

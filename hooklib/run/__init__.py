@@ -1,0 +1,1 @@
+"""The one lifecycle: counters, carrying out directives, learning rates, history and replay."""

@@ -1,0 +1,115 @@
+"""The journal: who decided what, when and why."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from attrs import asdict, evolve, frozen
+
+from hooklib.backend import trees
+from hooklib.core.directives import TrainingDirective, actions, keywords
+from hooklib.schedules import stored
+
+# How many entries a hook gets for one kind of directive inside steps, before the last stands for the rest:
+_ENTRIES_IF_ON_EVERY_STEP, _ENTRIES = 5, 100
+
+_WORDS = {
+    "disable_gradient_clipping": "no clipping",
+    "skip_optimizer_step": "skip the update",
+    "skip_scheduler_step": "hold the schedule",
+    "stop_after_step": "stop",
+    "skip_batch": "skip the batch",
+    "end_epoch": "end the epoch",
+    "defer_step": "defer the update",
+    "restart_schedule": "restart the schedule",
+}
+
+
+@frozen
+class Decision:
+    """An entry of the journal. It stands for `count` like directives, the last of them at `last_step`.
+
+    >>> print(hl.replay([hl.ReduceLROnPlateau(factor=0.5)], {"val_loss": [1, 2]}, lr=0.01).decisions[0])
+    epoch 2  ReduceLROnPlateau  lr 0.01 -> 0.005: val_loss has not improved on 1 (epoch 1) for 1 check
+    """
+
+    epoch: int
+    step: int
+    hook: str
+    directive: TrainingDirective
+    reason: str
+    count: int = 1
+    last_step: int | None = None
+
+    @property
+    def summary(self) -> str:
+        """What was done and why, with the repeats."""
+        what = f"{describe(self.directive)}: " if self.reason == self.directive.reason else ""
+        return what + self.reason + (f" ({self.count} times, up to step {self.last_step})" if self.count > 1 else "")
+
+    def __str__(self) -> str:
+        return f"epoch {self.epoch}  {self.hook}  {self.summary}"
+
+
+def describe(directive: TrainingDirective, effect: str = "") -> str:
+    """What a directive does, in words. `effect` is what it did to the rates."""
+    words = [_WORDS[action] for action in actions(directive) if action in _WORDS]
+    for group, values in directive.parameter_group_updates.items():
+        words += [f"set {name} to {value!r} in group {group}" for name, value in values.items()]
+    words += [f"set the scheduler's {name} to {value!r}" for name, value in directive.scheduler_state_updates.items()]
+    if directive.gradient_clip_norm is not None:
+        words.append(f"clip gradients to {directive.gradient_clip_norm:.4g}")
+    if directive.schedule is not None:
+        words.append(f"change the schedule to {stored.load(stored.dump(directive.schedule))!r}")
+    words += ["save" if tag is None else f"save {tag!r}" for tag in directive.save_tags]
+    return ", ".join([*words, effect] if effect else words) or "note"
+
+
+class Journal:
+    """Writes into a history's list of decisions, and keeps it bounded."""
+
+    def __init__(self, decisions: list[Decision]) -> None:
+        self.decisions = decisions
+        self.repeats: dict[str, list[int]] = {}  # by hook and kind: entries, place of the last, and its attempt
+
+    def record(
+        self, epoch: int, step: int, hook: str, directive: TrainingDirective, effect: str, attempt: int | None
+    ) -> None:
+        """`attempt` counts the updates, for a directive from inside a step."""
+        if attempt is not None:
+            key = " ".join([hook, *actions(directive)])
+            entries, place, previous = self.repeats.get(key, (0, 0, 0))
+            if entries >= (_ENTRIES_IF_ON_EVERY_STEP if attempt - previous <= 1 else _ENTRIES):
+                last = self.decisions[place]
+                self.decisions[place] = evolve(last, count=last.count + 1, last_step=step)
+                self.repeats[key] = [entries, place, attempt]
+                return
+            self.repeats[key] = [entries + 1, len(self.decisions), attempt]
+        if directive.reason and not effect:
+            reason = directive.reason
+        else:
+            reason = ": ".join(filter(None, [describe(directive, effect), directive.reason]))
+        self.decisions.append(Decision(epoch, step, hook, directive, reason))
+
+
+def dump_directive(directive: TrainingDirective) -> dict[str, Any]:
+    """A directive as plain data. What is code is kept by name."""
+    data = keywords(directive)
+    if directive.schedule is not None:
+        data["schedule"] = stored.dump(directive.schedule)
+    plain: dict[str, Any] = trees.mapped(lambda v: v if isinstance(v, str | int | float | None) else repr(v), data)
+    return plain
+
+
+def load_directive(data: Mapping[str, Any]) -> TrainingDirective:
+    schedule = {"schedule": stored.load(data["schedule"])} if "schedule" in data else {}
+    return TrainingDirective(**{**data, **schedule})
+
+
+def dump_decision(decision: Decision) -> dict[str, Any]:
+    return asdict(decision, recurse=False) | {"directive": dump_directive(decision.directive)}
+
+
+def load_decision(data: Mapping[str, Any]) -> Decision:
+    return Decision(**{**data, "directive": load_directive(data["directive"])})

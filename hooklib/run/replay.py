@@ -1,0 +1,114 @@
+"""`replay`: hooks over a recorded history, with no training."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from hooklib.backend.ranks import Ranks
+from hooklib.core import checks
+from hooklib.core import events as e
+from hooklib.core.chains import as_hooks
+from hooklib.core.metrics import Catalog, is_bookkeeping
+from hooklib.reporting import records
+from hooklib.run.history import History, Row
+from hooklib.run.host import Host
+from hooklib.run.lifecycle import Lifecycle
+from hooklib.run.optimizers import Optimizers
+from hooklib.schedules import Constant
+
+HOST = Host(
+    "replay",
+    obeys={"end_epoch": (e.EpochStarted,)},
+    lacks=dict.fromkeys(
+        ["skip_optimizer_step", "gradient_clip_norm", "disable_gradient_clipping"], "it makes no updates"
+    ),
+    advice="a history holds only rows and epochs, so leave this hook out",
+)
+_LONGEST_GAP = 1000  # of epochs without a row that are still played
+
+
+class _StandIn:
+    """An optimizer that has only rates."""
+
+    def __init__(self, rates: Mapping[str, float]) -> None:
+        self.param_groups = [{"params": [], "lr": lr, "name": name} for name, lr in rates.items()]
+
+
+def replay(hooks: Any, source: Any, *, lr: float = 1.0) -> History:
+    """What copies of `hooks` would have decided on a recorded run, starting from the rate `lr`.
+
+    `source` is a `History`, a list of rows, a dict of columns, a DataFrame, or the path of a log.
+
+    >>> losses = {"val_loss": [0.9, 0.7, 0.8, 0.75, 0.6, 0.65, 0.7, 0.7]}
+    >>> {p: len(replay([hl.EarlyStopping(patience=p)], losses)) for p in (2, 3)}
+    {2: 4, 3: 8}
+    """
+    checks.number("replay's lr", lr)
+    from_file = isinstance(source, str | os.PathLike)
+    recorded = History.load(source) if from_file else source
+    rows = recorded.rows if isinstance(recorded, History) else records.from_memory(recorded)
+    if from_file:
+        rows = records.with_plain_names(rows)
+    if not rows:
+        raise ValueError("There is nothing to replay: the source has no rows with numbers.")
+    names = dict.fromkeys(name for row in rows for name in row)
+    groups = [name.removeprefix("lr/") for name in names if name.startswith("lr/")] or ["0"]
+    optimizers = Optimizers(_StandIn(dict.fromkeys(groups, lr)), Constant(), "epoch", hosted=False)
+    run = Lifecycle(_copies(hooks), HOST, optimizers, Ranks())
+    run.expect(Catalog(tuple(name for name in names if not is_bookkeeping(name)), loose=from_file))
+    with run.finishing():
+        run.begin(max_epochs=max(row["epoch"] for row in rows))
+        run.check_names()
+        _play(run, rows, from_start=isinstance(source, History))
+    _note_changed_rates(run.history, recorded)
+    return run.history
+
+
+def _play(run: Lifecycle, rows: Iterable[Row], from_start: bool) -> None:
+    position = run.position
+    for epoch, group in itertools.groupby(rows, key=lambda row: row["epoch"]):
+        if (from_start or position.epoch) and epoch - position.epoch <= _LONGEST_GAP:
+            while position.epoch < epoch - 1 and not run.stopped:
+                if run.start_epoch():
+                    run.end_epoch()
+        if run.stopped:
+            return
+        if not run.start_epoch(epoch):
+            continue
+        epoch_rows = list(group)
+        for row in epoch_rows:
+            run.epoch_began_at = position.step = row.get("step", position.step)
+            values = {name: value for name, value in row.items() if not is_bookkeeping(name)}
+            if values:
+                run.report(values, mid_epoch=row is not epoch_rows[-1])
+            if run.stopped:
+                break
+        run.end_epoch()
+
+
+def _copies(hooks: Any) -> Any:
+    try:
+        return copy.deepcopy(as_hooks(hooks))
+    except (TypeError, RuntimeError, copy.Error) as error:
+        error.add_note("replay works on deep copies of the hooks. Leave out one that cannot be copied.")
+        raise
+
+
+def _note_changed_rates(result: History, recorded: Any) -> None:
+    happened = {(d.epoch, d.step, d.directive) for d in recorded.decisions} if isinstance(recorded, History) else set()
+    last = result.rows[-1] if result.rows else {"epoch": 0, "step": 0}
+    for decision in result.decisions:
+        directive, moment = decision.directive, (decision.epoch, decision.step)
+        changes = (
+            directive.lr_scales or directive.restart_schedule or directive.schedule or directive.parameter_group_updates
+        )
+        if changes and (*moment, directive) not in happened and moment < (last["epoch"], last["step"]):
+            result.notes.append(
+                f"{decision.hook} changes the rate in epoch {decision.epoch}. "
+                "The values after that were recorded in a run without this change."
+            )
+            return

@@ -1,0 +1,33 @@
+"""The contexts that `around` hooks have open."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+
+class Scopes:
+    """A stack, so that a host's callbacks can open a scope in one call and close it in another."""
+
+    def __init__(self) -> None:
+        self._open: list[tuple[type, ExitStack]] = []
+
+    def open(self, kind: type, contexts: Iterable[AbstractContextManager[Any]]) -> None:
+        self._open.append((kind, stack := ExitStack()))
+        for context in contexts:
+            stack.enter_context(context)
+
+    def is_open(self, kind: type) -> bool:
+        return any(opened is kind for opened, _ in self._open)
+
+    def close(self, kind: type, error: BaseException | None = None) -> None:
+        """Leave the scope, and any inside it. A context sees the error but cannot swallow it."""
+        if not self.is_open(kind):
+            return
+        opened, stack = self._open.pop()
+        try:
+            stack.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
+        finally:
+            if opened is not kind:
+                self.close(kind, error)
