@@ -1,0 +1,221 @@
+"""Averages of the weights: `EMA` and `SWA`."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import swa_utils
+
+from hooklib.algorithms.needs import need_model
+from hooklib.backend import randomness, weights
+from hooklib.backend.wrappers import bare_model, named_modules, named_parameters, reshard, sharded_modules
+from hooklib.core import checks
+from hooklib.core.events import (
+    AVERAGED_WEIGHTS,
+    CheckpointSaving,
+    EpochCompleted,
+    ModelReady,
+    OptimizerStepCompleted,
+    TrainingEvent,
+)
+from hooklib.core.hooks import TrainerHook
+from hooklib.core.payload import around
+from hooklib.core.questions import RunResumed
+from hooklib.core.transformers import on
+
+
+class _Averaging(TrainerHook):
+    """Keeps an average of the parameters, in at least fp32, and swaps it in for validation."""
+
+    decides = ()
+    _model: Any = None
+    _access: Any = None
+
+    _average: dict[str, Tensor]
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def averaged_model(self) -> nn.Module:
+        """A copy of the model with the average as its weights, in eval mode."""
+        if not self._average or self._model is None:
+            raise ValueError(f"{self!r} has not started averaging yet.")
+        if sharded_modules(self._model):
+            raise ValueError("A sharded model cannot be copied. Use load_weights(checkpoint, averaged=True).")
+        with self._swapped_in(self._average):
+            model: nn.Module = copy.deepcopy(bare_model(self._model))
+        return model.eval()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self.count, "average": dict(self._average)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.count = state["count"]
+        self._average = {name: tensor.clone() for name, tensor in state["average"].items()}
+
+    def reset(self) -> None:
+        self.count = 0  # of the weights that went into the average
+        self._average = {}
+
+    @on(ModelReady, RunResumed)
+    def _set_up(self, event: TrainingEvent) -> None:
+        self._model, self._access = need_model(self, event), event.access
+        self._live = {name: p for name, p in named_parameters(self._model).items() if p.is_floating_point()}
+        self._average = {
+            name: weights.laid_out_like(self._live[name], tensor).to(self._live[name].device)
+            for name, tensor in self._average.items()
+        }
+        self._publish(self._average)
+
+    @around("validation", optional=True)
+    @contextmanager
+    def _validate_the_average(self, event: TrainingEvent) -> Iterator[None]:
+        with self._swapped_in(self._to_validate(event)):
+            yield
+
+    def _to_validate(self, event: TrainingEvent) -> dict[str, Tensor]:
+        return self._average
+
+    def _add(self, share: float) -> None:
+        starting = not self._average
+        self._average = self._mixed(self._average, share)
+        self.count += 1
+        if starting:
+            self._publish(self._average)
+
+    @torch.no_grad()
+    def _mixed(self, average: dict[str, Tensor], share: float) -> dict[str, Tensor]:
+        """`average`, moved in place by `share` of the way to the live weights; a copy of them if it is empty."""
+        if not average:
+            return {n: p.to(torch.promote_types(p.dtype, torch.float32), copy=True) for n, p in self._live.items()}
+        live = [
+            p if p.dtype == mean.dtype else p.to(mean.dtype)
+            for p, mean in zip(self._live.values(), average.values(), strict=True)
+        ]
+        torch._foreach_lerp_(list(average.values()), live, share)
+        return average
+
+    @contextmanager
+    def _swapped_in(self, average: dict[str, Tensor]) -> Iterator[None]:
+        live = list(self._live.values()) if average else []
+        with weights.preserved(live):
+            weights.assign(live, list(average.values()))
+            try:
+                yield
+            finally:
+                reshard(self._model)
+
+    def _publish(self, tensors: Mapping[str, Tensor]) -> None:
+        """Tell `restore_best` and checkpoints what stands in for the weights."""
+        if tensors:
+            own_name = {parameter: name for name, parameter in self._live.items()}
+            aliases = named_parameters(self._model, aliases=True).items()
+            shared = {alias: tensors[own_name[p]] for alias, p in aliases if p in own_name}
+            self._access.extra[AVERAGED_WEIGHTS] = {**tensors, **shared}
+        else:
+            self._access.extra.pop(AVERAGED_WEIGHTS, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_model": None, "_access": None, "_live": {}}
+
+
+class EMA(_Averaging):
+    """An exponential moving average of the parameters, which validation then uses.
+
+    It starts as a copy at the first update from `start_step` on, as torch's `AveragedModel` does.
+
+    >>> ema = EMA(decay=0.9)
+    >>> _ = hl.Trainer(model, optimizer, loss_fn, hooks=[ema], progress=False).fit(train, max_epochs=1)
+    >>> ema.averaged_model()
+    Linear(in_features=4, out_features=3, bias=True)
+    """
+
+    trigger = (OptimizerStepCompleted,)
+
+    def __init__(self, decay: float = 0.999, *, start_step: int = 0) -> None:
+        super().__init__()
+        self.decay = checks.number("EMA's decay", decay, "[0, 1)")
+        self.start_step = checks.whole("EMA's start_step", start_step)
+        self.parameters = {"decay": decay, "start_step": start_step}
+
+    def __call__(self, event: TrainingEvent, /) -> None:
+        if event.step >= self.start_step:
+            self._add(1 - self.decay)
+
+
+class SWA(_Averaging):
+    """The plain mean of the parameters at the end of each epoch from `start_epoch` on.
+
+    Whenever the mean is used, batch-norm statistics are computed for it, in a pass over the training data.
+    Outside `Trainer`, give that data as `loader`, with the inputs first in each batch.
+
+    >>> swa = SWA(start_epoch=2)
+    >>> _ = hl.Trainer(model, optimizer, loss_fn, hooks=[swa], progress=False).fit(train, max_epochs=4)
+    >>> swa.count
+    3
+    """
+
+    trigger = (EpochCompleted,)
+
+    def __init__(self, start_epoch: int, *, loader: Iterable[Any] | None = None) -> None:
+        super().__init__()
+        self.start_epoch, self.loader = checks.whole("SWA's start_epoch", start_epoch), loader
+        self.parameters = {"start_epoch": start_epoch}
+
+    def __call__(self, event: TrainingEvent, /) -> None:
+        if event.epoch >= self.start_epoch:
+            self._add(1 / (self.count + 1))
+
+    @on(ModelReady)
+    def _check_data(self, event: ModelReady) -> None:
+        if self._norm_buffers() and self.loader is None and event.access.training_passes is None:
+            raise ValueError("SWA needs data that it can go over again, for batch norm. Pass SWA(..., loader=...).")
+
+    @on(CheckpointSaving, optional=True)
+    def _publish_for_saving(self, event: CheckpointSaving) -> None:
+        with self._swapped_in(self._average):
+            pass
+
+    def _to_validate(self, event: TrainingEvent) -> dict[str, Tensor]:
+        """Validation comes before the epoch's end, so the mean is taken as it will then be."""
+        if event.epoch < self.start_epoch:
+            return self._average
+        return self._mixed({name: mean.clone() for name, mean in self._average.items()}, 1 / (self.count + 1))
+
+    @contextmanager
+    def _swapped_in(self, average: dict[str, Tensor]) -> Iterator[None]:
+        buffers = self._norm_buffers() if average else {}
+        with super()._swapped_in(average), weights.preserved(list(buffers.values())):
+            if buffers:
+                with randomness.preserved(self._access.device), weights.modes_preserved(self._model):
+                    swa_utils.update_bn(self._passes(), _Runner(self._model))
+            self._publish({**average, **{name: buffer.clone() for name, buffer in buffers.items()}})
+            yield
+
+    def _passes(self) -> Iterable[Callable[[], Any]]:
+        if self.loader is None:
+            passes: Iterable[Callable[[], Any]] = self._access.training_passes()
+            return passes
+        inputs = (batch[0] if isinstance(batch, list | tuple) else batch for batch in self.loader)
+        return (functools.partial(bare_model(self._model), x.to(self._access.device)) for x in inputs)
+
+    def _norm_buffers(self) -> dict[str, Tensor]:
+        norms = {n: m for n, m in named_modules(self._model).items() if isinstance(m, nn.modules.batchnorm._BatchNorm)}
+        return {name: buffer for prefix, norm in norms.items() for name, buffer in norm.named_buffers(prefix)}
+
+
+class _Runner(nn.Module):
+    """Lets `update_bn`, which knows one form of batch, run passes over batches of any form."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, run_pass: Callable[[], Any]) -> None:
+        run_pass()

@@ -1,0 +1,1 @@
+"""`Trainer`: a minimal loop that drives a run."""

@@ -1,0 +1,29 @@
+"""Autocast and loss scaling."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Literal
+
+import torch
+
+from hooklib.core import checks
+
+PrecisionName = Literal["fp32", "bf16", "fp16", "auto"]
+_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16, "auto": None}
+
+
+class Precision:
+    """`autocast` is None in fp32, and `scaler` is None except in fp16."""
+
+    def __init__(self, name: PrecisionName, device: torch.device) -> None:
+        checks.choice("precision", name, _DTYPES)
+        if name == "auto" and device.type == "cuda":
+            name = "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
+        self.name = "fp32" if name == "auto" else name
+        self.scaler = torch.GradScaler(device.type) if name == "fp16" else None
+        self.autocast: Callable[[], AbstractContextManager[Any]] | None = None
+        if dtype := _DTYPES[name]:
+            self.autocast = functools.partial(torch.autocast, device.type, dtype)
