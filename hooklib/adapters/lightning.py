@@ -1,0 +1,222 @@
+"""Hooks in Lightning, under either of its import names."""
+
+from __future__ import annotations
+
+import importlib
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from hooklib.adapters.bridge import ADVICE, Bridge, HasRun
+from hooklib.backend.checkpoints.folder import DEFAULT_TAG
+from hooklib.backend.ranks import current_ranks
+from hooklib.backend.wrappers import is_a
+from hooklib.core import checks
+from hooklib.core import events as e
+from hooklib.core.errors import require
+from hooklib.core.questions import ValidationScope
+from hooklib.core.registry import HookRegistry
+from hooklib.run.host import Host
+from hooklib.run.lifecycle import Lifecycle, Saver
+from hooklib.run.optimizers import Optimizers
+
+__all__ = ["HooksCallback"]
+
+
+def _installed() -> list[ModuleType]:
+    found = []
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        with suppress(ImportError):
+            found.append(importlib.import_module(name))
+    return found or [require("lightning.pytorch", "lightning", "hooklib.adapters.lightning")]
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch.callbacks import Callback as _Callback
+    from lightning.pytorch.callbacks import EarlyStopping as _Monitoring
+else:
+
+    class _Callback(*(package.callbacks.Callback for package in _installed())): ...
+
+    class _Monitoring(*(package.callbacks.EarlyStopping for package in _installed())): ...
+
+
+HOST = Host(
+    "Lightning",
+    sends=(*e.OPTIMIZER_EVENTS, e.BatchCompleted, *e.CHECKPOINT_EVENTS, ValidationScope),
+    advice=ADVICE,
+)
+
+
+class HooksCallback(HasRun, _Callback):
+    """`L.Trainer(callbacks=[HooksCallback(hooks)])`. Metrics are whatever the module logs.
+
+    `save(tag)` writes a Lightning checkpoint beside Lightning's own, and keeps the last `keep_last` of a tag.
+
+    >>> HooksCallback([hl.EarlyStopping("val_loss")]).hooks.hooks
+    [EarlyStopping('val_loss')]
+    """
+
+    def __init__(self, hooks: Any, *, keep_last: int | None = 3) -> None:
+        self.hooks = hooks if isinstance(hooks, HookRegistry) else HookRegistry(hooks)
+        self._keep_last = None if keep_last is None else checks.whole("keep_last", keep_last, at_least=1)
+        self._loaded: dict[str, Any] | None = None
+        self._seen: dict[str, Any] = {}
+        self._attempts = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        from hooklib.backend.checkpoints.storable import storable
+
+        state: dict[str, Any] = storable(self._bridge.state_dict()) if self._bridge else {}
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._loaded is None and self._bridge and trainer.global_step:  # the same trainer goes on
+            self._loaded = self._bridge.state_dict()
+        host = HOST.without(_CLIPS if trainer.gradient_clip_val else {})
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        run = Lifecycle(self.hooks, host, _optimizers(trainer), current_ranks(), model=trainer.model, scaler=scaler)
+        run.saver = _Saver(run, trainer, self._keep_last)
+        self._bridge = Bridge(run, validates=trainer.enable_validation)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        assert self._bridge
+        loaded, self._loaded, self._seen = self._loaded, None, dict(trainer.callback_metrics)
+        self._bridge.resume(loaded, trainer.global_step)
+        if _logs_at_epoch_end(pl_module):
+            place = len(trainer.callbacks) - len(trainer.checkpoint_callbacks)
+            trainer.callbacks.insert(place, _AfterTheModule(self))
+        length = trainer.num_training_batches
+        self._bridge.begin(
+            model=pl_module,
+            max_epochs=max(trainer.max_epochs or 0, 0) or None,
+            max_steps=max(trainer.max_steps, 0) or None,
+            batches_per_epoch=length if isinstance(length, int) else None,
+        )
+        self._steer(trainer)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        assert self._bridge
+        self._bridge.start_epoch(trainer.current_epoch + 1)
+        self._steer(trainer)
+
+    def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+        assert self._bridge
+        self._bridge.count_batch()
+        self._attempts = self._bridge.lifecycle.position.attempts
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        assert self._bridge
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        batches = trainer.accumulate_grad_batches  # by which Lightning has divided it
+        self._bridge.complete_batch(loss if loss is None or batches == 1 else loss * batches)
+        self._steer(trainer)
+        if self._attempts != self._bridge.lifecycle.position.attempts and not trainer.is_last_batch:
+            self._bridge.lifecycle.settle()
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._bridge and self._bridge.in_epoch:  # so not a sanity check, nor trainer.validate
+            self._bridge.hold(self._fresh_values(trainer))
+            self._bridge.open_validation()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        values = {"val_loss" if name == "loss" else name: value for name, value in self._fresh_values(trainer).items()}
+        if self._bridge and self._bridge.close_validation(values, trainer.global_step):
+            if not trainer.is_last_batch and not trainer.should_stop:  # else the epoch's means are about to follow
+                self._bridge.add_row(mid_epoch=True)
+                self._bridge.lifecycle.settle()
+            self._steer(trainer)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if not _logs_at_epoch_end(pl_module):
+            self._end_epoch(trainer)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        assert self._bridge
+        _remove_helper(trainer)
+        self._bridge.finish()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        _remove_helper(trainer)
+        if self._bridge:
+            self._bridge.lifecycle.finish(error=exception)
+
+    def _end_epoch(self, trainer: Any) -> None:
+        assert self._bridge
+        self._bridge.hold(self._fresh_values(trainer))
+        self._bridge.end_epoch()
+        self._bridge.lifecycle.settle()
+        self._steer(trainer)
+
+    def _steer(self, trainer: Any) -> None:
+        trainer.should_stop = trainer.should_stop or self.run.stopped
+
+    def _fresh_values(self, trainer: Any) -> dict[str, Any]:
+        """Lightning keeps every value that was ever logged. A stale one is still the same tensor."""
+        seen, self._seen = self._seen, dict(trainer.callback_metrics)
+        return {name: value for name, value in self._seen.items() if seen.get(name) is not value}
+
+
+_CLIPS: Mapping[object, str] = {"disable_gradient_clipping": "it clips first, by gradient_clip_val. Leave that unset"}
+
+
+class _AfterTheModule(_Monitoring):
+    """Lightning calls only its two monitoring callbacks after a module's own `on_train_epoch_end`."""
+
+    def __init__(self, callback: HooksCallback) -> None:
+        super().__init__(monitor="")
+        self._callback = callback
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._callback._end_epoch(trainer)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        """It monitors nothing itself."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+
+class _Saver(Saver):
+    def __init__(self, run: Lifecycle, trainer: Any, keep_last: int | None) -> None:
+        self._run, self._trainer, self._keep_last = run, trainer, keep_last
+        self._written: dict[str | None, list[Path]] = defaultdict(list)
+
+    def save(self, tag: str | None) -> None:
+        trainer, position, written = self._trainer, self._run.position, self._written[tag]
+        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or Path(trainer.default_root_dir, "checkpoints")
+        path = Path(folder, f"{tag or DEFAULT_TAG}-epoch{position.epoch}-step{position.step}.ckpt")
+        self._run.send(e.CheckpointSaving, path=path)
+        trainer.save_checkpoint(path)
+        written += [path] if path not in written else []
+        while self._keep_last and len(written) > self._keep_last:
+            trainer.strategy.remove_checkpoint(written.pop(0))
+        self._run.send(e.CheckpointSaved, path=path)
+
+
+def _optimizers(trainer: Any) -> Optimizers:
+    """Several are named by their index. Where one has no single scheduler that we can restart, cuts still hold."""
+    several = len(trainer.optimizers) > 1
+    optimizers = {str(index) if several else "": optimizer for index, optimizer in enumerate(trainer.optimizers)}
+    schedulers, foreign = {}, []
+    for name, optimizer in optimizers.items():
+        own = [config.scheduler for config in trainer.lr_scheduler_configs if config.scheduler.optimizer is optimizer]
+        if len(own) == 1 and not is_a(own[0], "ReduceLROnPlateau"):
+            schedulers[name] = own[0]
+        elif own:
+            foreign.append(name)
+    return Optimizers(optimizers, schedulers or None, "epoch", hosted=True, foreign=foreign)
+
+
+def _logs_at_epoch_end(module: Any) -> bool:
+    return not module.on_train_epoch_end.__module__.endswith(".core.hooks")
+
+
+def _remove_helper(trainer: Any) -> None:
+    trainer.callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, _AfterTheModule)]

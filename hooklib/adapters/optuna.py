@@ -1,0 +1,70 @@
+"""Pruning Optuna trials, in any loop."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from hooklib.core.directives import TrainingDirective, stop
+from hooklib.core.errors import require
+from hooklib.core.events import RunCompleted, TrainingEvent
+from hooklib.core.source import show_call
+from hooklib.core.transformers import on, priority
+from hooklib.monitors.watcher import Watcher
+
+__all__ = ["OptunaPruning"]
+_TrialPruned = require("optuna", "optuna", "hooklib.adapters.optuna").TrialPruned
+
+
+class OptunaPruning(Watcher):
+    """Reports each value of `metric` to `trial`, and stops the run when the study's pruner says so.
+
+    `TrialPruned` is raised after all clean-up. Values are reported under their epoch, or under the next free
+    number if an epoch has several.
+
+    >>> import optuna
+    >>> trial = optuna.create_study().ask()
+    >>> OptunaPruning(trial, "val_loss")
+    OptunaPruning(trial, 'val_loss')
+    """
+
+    decides = ("stop_after_step",)
+    _reported: int
+    _verdict: str
+
+    def __init__(self, trial: Any, metric: Any = None) -> None:
+        if not hasattr(trial, "should_prune"):
+            raise TypeError(
+                f"OptunaPruning takes the trial first, as in OptunaPruning(trial, 'val_loss'), not {trial!r}."
+            )
+        super().__init__(metric, mode="min")  # the pruner knows the direction, and the monitor only finds values
+        self.trial, self.parameters = trial, {"metric": metric}
+        self._source = show_call("OptunaPruning", metric).replace("(", "(trial, ", 1)
+        self.reset()
+
+    def __call__(self, event: TrainingEvent, /) -> TrainingDirective | None:
+        if not self.monitor.record_metric_value(event):
+            return None
+        value, self._reported = self.monitor.history[-1], max(event.epoch, self._reported + 1)
+        self.trial.report(value, self._reported)
+        if self.trial.should_prune():
+            self._verdict = f"Optuna pruned the trial: {self.monitor.metric_name} is {value:.4g} at epoch {event.epoch}"
+            return stop(self._verdict)
+        return None
+
+    @priority(float("inf"))
+    @on(RunCompleted)
+    def _raise(self, event: RunCompleted) -> None:
+        if self._verdict and event.completion_reason == "stopped":
+            raise _TrialPruned(self._verdict)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"reported": self._reported, "verdict": self._verdict}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._reported, self._verdict = state["reported"], state["verdict"]
+
+    def reset(self) -> None:
+        super().reset()
+        self._reported, self._verdict = 0, ""
