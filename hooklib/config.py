@@ -18,7 +18,7 @@ from hooklib.core.transformers import priority
 from hooklib.monitors.conditions import MonitorOptions
 
 F = TypeVar("F", bound=Callable[..., Any])
-MAX_DEPTH, MAX_VALUES = 32, 100_000
+MAX_DEPTH, MAX_VALUES = 32, 10_000
 
 _BUILT_IN = """
     EarlyStopping EarlyStoppingCallback KeepBest Prune PruneCallback ReduceLROnPlateau RestartScheduleOnPlateau

@@ -51,9 +51,7 @@ def attach_engine(
     >>> engine.run([0], max_epochs=10).epoch
     3
     """
-    lacks: dict[object, str] = (
-        {} if checkpoint else {"save_tags": "pass attach_engine(..., checkpoint=Checkpoint(...))"}
-    )
+    lacks: dict[object, str] = {} if checkpoint else {"save_tags": "give attach_engine a checkpoint=Checkpoint(...)"}
     if evaluator is None:
         lacks |= dict.fromkeys([e.ValidationCompleted, ValidationScope], "it was given no evaluator")
     writes_itself = is_a(scheduler, "ParamScheduler")  # Ignite's own kind, which sets the rate from outside
@@ -108,7 +106,7 @@ class _Link(Saver):
 
     def _end_batch(self, trainer: Any) -> None:
         output = trainer.state.output
-        loss = output.get("loss") if isinstance(output, Mapping) else output
+        loss: Any = output.get("loss") if isinstance(output, Mapping) else output
         if isinstance(loss, float) or getattr(loss, "ndim", None) == 0:
             loss = loss.detach() if hasattr(loss, "detach") else loss
             self._total, self._count = self._total + loss, self._count + 1

@@ -34,9 +34,7 @@ class OptunaPruning(Watcher):
 
     def __init__(self, trial: Any, metric: Any = None) -> None:
         if not hasattr(trial, "should_prune"):
-            raise TypeError(
-                f"OptunaPruning takes the trial first, as in OptunaPruning(trial, 'val_loss'), not {trial!r}."
-            )
+            raise TypeError(f"Give the trial first, as in OptunaPruning(trial, 'val_loss'), not {trial!r}.")
         super().__init__(metric, mode="min")  # the pruner knows the direction, and the monitor only finds values
         self.trial, self.parameters = trial, {"metric": metric}
         self._source = show_call("OptunaPruning", metric).replace("(", "(trial, ", 1)

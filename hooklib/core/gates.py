@@ -39,6 +39,17 @@ class Gate(Layer):
         return True
 
 
+def may_open(hook: TrainerHook, event: TrainingEvent) -> bool:
+    """False if the counters alone keep `hook` from being called."""
+    for layer in hook._layers():
+        if isinstance(layer, Gate):
+            if not layer._may_open(event):
+                return False
+        elif isinstance(layer, Layer) and layer._passes is not None:
+            break  # a user's transformer may act whatever the gates inside it say
+    return True
+
+
 class Condition(ABC):
     """A predicate that follows a metric. Each `when` works on a copy of its own."""
 

@@ -38,7 +38,7 @@ class MetricExtractor:
 
     def __init__(self, metric: Any = None, monitor: Any = None) -> None:
         if isinstance(monitor, str):
-            if metric not in (None, monitor):
+            if metric is not None and str(metric) != monitor:
                 raise ValueError(f"metric={metric!r} and monitor={monitor!r} both name a metric. Give one.")
             metric, monitor = monitor, None
         if (
@@ -47,7 +47,7 @@ class MetricExtractor:
             and not hasattr(monitor, "computed_metrics")
         ):
             raise TypeError(f"monitor must be a metric's name or have computed_metrics, not {monitor!r}.")
-        if metric == "" or isinstance(metric, int | float | list | tuple | dict):
+        if isinstance(metric, int | float | list | tuple | dict) or (isinstance(metric, str) and not metric):
             raise TypeError(f"metric must be one name, such as 'val_loss', or a metric object, not {metric!r}.")
         self.metric, self.monitor = metric, monitor
         self.wanted: str | None = metric

@@ -14,9 +14,9 @@ from hooklib.core import checks
 from hooklib.core.directives import TrainingDirective
 from hooklib.core.dispatch import Handler, Route, Verdict, dispatch
 from hooklib.core.events import EVENTS, TrainingEvent
-from hooklib.core.gates import Gate
+from hooklib.core.gates import may_open
 from hooklib.core.hooks import Hook
-from hooklib.core.layers import Layer
+from hooklib.core.periodic import CallEvery
 from hooklib.core.transformers import on
 from hooklib.run.journal import dump_directive, load_directive
 from hooklib.schedules.stored import Unstored
@@ -116,14 +116,14 @@ def _idle(event: TrainingEvent) -> None:
 
 def _may_decide(handler: Handler, event: TrainingEvent) -> bool:
     """Whether the hook could return a directive on any rank. Every rank gets the same answer."""
-    gates = []
-    for layer in handler.hook._layers():
-        if isinstance(layer, Gate):
-            gates.append(layer)
-        elif isinstance(layer, Layer) and layer._passes is not None:
-            break  # a user's transformer may decide whatever the gates inside it say
-    timed = any(getattr(gate, "unit", None) == "second" for gate in gates)  # it needs rank 0's clock
-    return (timed or handler.routing.decides != ()) and all(gate._may_open(event) for gate in gates)
+    if handler.routing.decides == () and not any(map(_is_timed, handler.hook._layers())):
+        return False
+    return may_open(handler.hook, event)
+
+
+def _is_timed(layer: object) -> bool:
+    """Such a gate needs rank 0's clock, which comes with each agreement."""
+    return isinstance(layer, CallEvery) and layer.unit == "second"
 
 
 def _revived(data: dict[str, Any], local: list[TrainingDirective]) -> TrainingDirective:

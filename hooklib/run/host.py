@@ -10,10 +10,12 @@ from hooklib.core import events as e
 from hooklib.core import questions as q
 from hooklib.core.directives import ACTIONS
 from hooklib.core.dispatch import Handler
+from hooklib.core.gates import may_open
 from hooklib.core.routing import Trigger
 
 EPOCH_EVENTS: Trigger = (e.ModelReady, e.EpochStarted, *e.CLOSING_EVENTS, e.RunCompleted)
 _ALWAYS: Trigger = (*EPOCH_EVENTS, q.RunScope, q.EpochScope, q.MetricsKnown, q.RunResumed)
+_START = e.ModelReady(e.TrainingAccess(), e.StepIdentity())
 RATE_ACTIONS = (
     "parameter_group_updates", "scheduler_state_updates", "schedule", "lr_scales", "restart_schedule",
 )  # fmt: skip
@@ -72,6 +74,11 @@ class Host:
                 raise ValueError(f"{handler.name} needs {q.title(missing[0])}, which {self.name} never sends: {why}.")
             if missing and len(missing) == len(handler.trigger):
                 continue
+            if handler.trigger == (e.ModelReady,) and not may_open(handler.hook, _START):
+                raise ValueError(
+                    f"{handler.hook!r} can never run: it acts at ModelReady, before the first epoch. "
+                    "Give it a later trigger, as in hook | on(EpochStarted)."
+                )
             for action in handler.routing.decides or ():
                 for kind in handler.trigger:
                     self.check(handler.name, action, kind)

@@ -128,9 +128,6 @@ class Run:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         load_state(self._run, state)
         self._resumed = self._run.position.in_epoch
-        if not self._in_loop and self._resumed and self._run.position.reported:
-            self._resumed = False
-            self._run.end_epoch()
 
     def close(self) -> None:
         """Send `RunCompleted`, and take the run off the optimizer. A second call does nothing."""

@@ -24,7 +24,7 @@ _BY_RANK = ("random", "loop")
 
 
 class FolderSaver(Saver):
-    """Makes itself the run's saver. `loop_state` gives what the loop adds to a checkpoint, such as its place in the data."""
+    """Makes itself the run's saver. `loop_state` gives what the loop adds, such as its place in the data."""
 
     def __init__(self, run: Lifecycle, path: str | os.PathLike[str], keep_last: int | None) -> None:
         self.keep_last = None if keep_last is None else checks.whole("keep_last", keep_last, at_least=1)

@@ -43,9 +43,7 @@ HOST = Host(
     obeys=dict.fromkeys(LOOP_ACTIONS, (e.TrainingEvent,)),
     advice="for an event of your own, use attach and run.emit",
 )
-_NO_VALIDATION: Mapping[object, str] = dict.fromkeys(
-    [e.ValidationCompleted, q.ValidationScope], "fit was given no validation data"
-)
+_NO_VALIDATION: Mapping[Any, str] = dict.fromkeys([e.ValidationCompleted, q.ValidationScope], "fit has no val data")
 __tracebackhide__ = True
 
 
@@ -221,7 +219,7 @@ def _check_torch_objects(model: Any, optimizer: Any) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {model!r}.")
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be one torch optimizer, not {optimizer!r}. For several, use attach.")
-    if not arity.accepts(optimizer.step, 0):
+    if not arity.accepts(type(optimizer).step, 1):
         raise TypeError(f"{type(optimizer).__name__} needs a closure. Write the loop yourself, and use attach.")
 
 

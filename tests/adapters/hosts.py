@@ -1,0 +1,201 @@
+"""One job in every loop: a weight whose gradient is 1, under SGD at rate 1 that a torch scheduler decays by step.
+
+Each function trains for `epochs`, takes its validation losses from `values`, leaves a checkpoint in `folder`
+in the host's ordinary way, and with `resume` goes on from it. It returns the history and the weight.
+"""
+
+import importlib
+import logging
+from pathlib import Path
+
+import accelerate
+import ignite.engine
+import ignite.handlers
+import torch
+import transformers
+from kit import Slope, sgd
+from torch.utils.data import DataLoader
+
+import hooklib as hl
+from hooklib.adapters import lightning as lightning_adapter
+from hooklib.adapters import transformers as transformers_adapter
+from hooklib.adapters.ignite import attach_engine
+
+STEPS = 2  # in an epoch
+for name in ("lightning.pytorch", "pytorch_lightning", "ignite"):
+    logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+class Job:
+    def __init__(self, hooks, values, epochs, folder="run", resume=False, accumulate=1, every=STEPS):
+        self.hooks, self.values, self.epochs, self.resume, self.accumulate = hooks, values, epochs, resume, accumulate
+        self.folder, self.every, self.model = Path(folder).absolute(), every, Slope()
+        self.optimizer = sgd(self.model, 1.0)
+        self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda t: 0.9**t)
+        self.data = [torch.ones(1, dtype=torch.float64)] * (STEPS * accumulate)
+
+    def val_loss(self, steps):
+        return float(self.values[max(steps - 1, 0) // self.every])
+
+    def attached(self):
+        return {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
+
+
+def in_trainer(job):
+    def step_fn(model, batch):
+        return model(batch) if model.training else torch.tensor(job.val_loss(job.scheduler.last_epoch))
+
+    options = {"accumulate": job.accumulate, "checkpoint_dir": job.folder, "progress": False, "device": "cpu"}
+    trainer = hl.Trainer(**job.attached(), step_fn=step_fn, hooks=job.hooks, schedule_unit="step", **options)
+    cadence = {"validate_every": job.every, "validate_unit": "step"}
+    return trainer.fit(job.data, job.data[:1], max_epochs=job.epochs, resume=job.resume, **cadence)
+
+
+def hand_written(job, run, backward, model, optimizer, scheduler):
+    for _ in run.epochs(job.epochs):
+        for index, batch in enumerate(job.data, start=1):
+            backward(model(batch) / job.accumulate)
+            if index % job.accumulate == 0:
+                optimizer.step(), optimizer.zero_grad(), scheduler.step()
+                if job.scheduler.last_epoch % job.every == 0:
+                    with run.validating():
+                        value = job.val_loss(job.scheduler.last_epoch)
+                    run.report(val_loss=value)
+                if run.stopped:
+                    break
+    return run.history
+
+
+def in_own_loop(job):
+    run = hl.attach(job.hooks, **job.attached(), checkpoint_dir=job.folder, resume=job.resume)
+    return hand_written(job, run, torch.Tensor.backward, **job.attached())
+
+
+def in_accelerate(job):
+    accelerator = accelerate.Accelerator(cpu=True)
+    wrapped = dict(zip(job.attached(), accelerator.prepare(*job.attached().values()), strict=True))
+    accelerator.register_for_checkpointing(
+        run := hl.attach(job.hooks, **wrapped, checkpoint_dir=job.folder / str(job.resume))
+    )
+    if job.resume:
+        accelerator.load_state(job.folder / "state")
+    history = hand_written(job, run, accelerator.backward, **wrapped)
+    accelerator.save_state(job.folder / "state")
+    return history
+
+
+def lightning_module(job, package):
+    class Module(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.slope = job.model
+
+        def training_step(self, batch):
+            self.log("loss", loss := self.slope(batch), on_step=False, on_epoch=True, batch_size=1)
+            return loss
+
+        def validation_step(self, batch):
+            self.log(
+                "val_loss", -99.0 if self.trainer.sanity_checking else job.val_loss(self.global_step), batch_size=1
+            )
+
+        def configure_optimizers(self):
+            return [job.optimizer], [{"scheduler": job.scheduler, "interval": "step"}]
+
+    return Module()
+
+
+def in_lightning(job, name="lightning.pytorch", build=lightning_module, **options):
+    package, callback = importlib.import_module(name), lightning_adapter.HooksCallback(job.hooks)
+    every = (
+        {"val_check_interval": job.every * job.accumulate}
+        if job.every < STEPS
+        else {"check_val_every_n_epoch": job.every // STEPS}
+    )
+    trainer = package.Trainer(
+        callbacks=[callback, package.callbacks.ModelCheckpoint(job.folder, "own")],
+        max_epochs=job.epochs,
+        accumulate_grad_batches=job.accumulate,
+        **(
+            {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+            | every
+            | options
+        ),
+    )
+    loaders = DataLoader(job.data), DataLoader(job.data[:1])
+    trainer.fit(build(job, package), *loaders, ckpt_path=job.folder / "own.ckpt" if job.resume else None)
+    return callback.run.history
+
+
+def in_pytorch_lightning(job):
+    return in_lightning(job, "pytorch_lightning")
+
+
+def in_transformers(job, eval_dataset=None, **options):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.slope = job.model
+
+        def forward(self, inputs, labels):
+            return {
+                "loss": self.slope(inputs) if self.training else torch.tensor(job.val_loss(job.scheduler.last_epoch))
+            }
+
+    cadence = {"eval_strategy": "epoch"} if job.every == STEPS else {"eval_strategy": "steps", "eval_steps": job.every}
+    defaults = {"save_strategy": "epoch", "logging_strategy": "epoch", "max_grad_norm": 0, "eval_on_start": True}
+    arguments = transformers.TrainingArguments(
+        str(job.folder),
+        num_train_epochs=job.epochs,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=job.accumulate,
+        use_cpu=True,
+        disable_tqdm=True,
+        **(defaults | cadence | options),
+    )
+    data, callback = (
+        [{"inputs": batch, "labels": 0} for batch in job.data],
+        transformers_adapter.HooksCallback(job.hooks),
+    )
+    optimizers = job.optimizer, job.scheduler
+    trainer = transformers.Trainer(
+        Model(),
+        arguments,
+        train_dataset=data,
+        eval_dataset=eval_dataset or data[:1],
+        callbacks=[callback],
+        optimizers=optimizers,
+    )
+    trainer.train(resume_from_checkpoint=job.resume or None)
+    return callback.run.history
+
+
+def in_ignite(job):
+    def train_step(engine, batch):
+        (loss := job.model(batch)).div(job.accumulate).backward()
+        if engine.state.iteration % job.accumulate == 0:
+            job.optimizer.step(), job.optimizer.zero_grad(), job.scheduler.step()
+        return loss
+
+    events, trainer = ignite.engine.Events, ignite.engine.Engine(train_step)
+    evaluator = ignite.engine.Engine(
+        lambda engine, _: engine.state.metrics.update(loss=job.val_loss(job.scheduler.last_epoch))
+    )
+    objects = job.attached() | {"trainer": trainer}
+    saver = ignite.handlers.DiskSaver(job.folder, require_empty=False)
+    saves = ignite.handlers.Checkpoint(
+        objects, saver, "asked", global_step_transform=lambda *_: trainer.state.iteration
+    )
+    run = attach_engine(job.hooks, trainer, evaluator, **job.attached(), checkpoint=saves)
+    when = (
+        events.EPOCH_COMPLETED if job.every == STEPS else events.ITERATION_COMPLETED(every=job.every * job.accumulate)
+    )
+    trainer.add_event_handler(events.STARTED | when, lambda: evaluator.run([0]))
+    trainer.add_event_handler(events.EPOCH_COMPLETED, ignite.handlers.Checkpoint(objects, saver))
+    if job.resume:
+        ignite.handlers.Checkpoint.load_objects(objects, job.folder / "checkpoint.pt")
+    trainer.run(job.data, max_epochs=job.epochs)
+    return run.history
+
+
+HOSTS = [in_trainer, in_own_loop, in_accelerate, in_lightning, in_pytorch_lightning, in_transformers, in_ignite]

@@ -1,0 +1,152 @@
+import pickle
+import threading
+
+import ignite.engine
+import lightning.pytorch as lightning
+import optuna
+import pytest
+import torch
+import transformers
+from hosts import Job, in_lightning, in_transformers, lightning_module
+from kit import at_attempt, batches, recorder, scripted, trainer
+
+import hooklib as hl
+from hooklib.adapters.ignite import attach_engine
+from hooklib.adapters.lightning import HooksCallback
+from hooklib.adapters.optuna import OptunaPruning
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "error::hooklib.HooklibWarning")
+VALUES = [4, 2, 3, 3, 1, 3]
+
+
+def test_lightning_rows_hold_this_epochs_values_and_no_stale_ones():
+    def build(job, package):
+        class Late(type(lightning_module(job, package))):
+            def on_train_epoch_end(self):
+                self.log("late", float(self.current_epoch))
+
+        return Late()
+
+    history = in_lightning(Job([hl.KeepBest("late", mode="max")], VALUES, 3, every=4), build=build)
+    assert [sorted(row.keys() - {"epoch", "step", "lr"}) for row in history] == [
+        ["late", "train_loss"],
+        ["late", "train_loss", "val_loss"],
+        ["late", "train_loss"],
+    ]
+    assert (history["late"], history["train_loss"][0]) == ([0, 1, 2], -0.5)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_lightning_with_a_scaler(fused):
+    job = Job([at_attempt(1, hl.TrainingDirective(gradient_clip_norm=0.5)), at_attempt(2, hl.skip_step())], VALUES, 1)
+    job.model.float()
+    job.optimizer = torch.optim.SGD(job.model.parameters(), lr=1.0, fused=fused)
+    job.scheduler = torch.optim.lr_scheduler.ConstantLR(job.optimizer, 1.0)
+    in_lightning(job, plugins=[lightning.plugins.MixedPrecision("16-mixed", "cpu", torch.GradScaler("cpu"))])
+    assert job.model.w.item() == pytest.approx(-0.5, 1e-5)
+
+
+def test_lightning_resumes_from_a_mid_epoch_checkpoint_without_counting_twice():
+    def hooks():
+        return [
+            hl.EarlyStopping(patience=9),
+            hl.save("mid") | hl.on(hl.MetricsReported) | hl.when(lambda e: e.step == 3),
+        ]
+
+    in_lightning(Job(hooks(), VALUES, 2, every=1))
+    job = Job(hooks(), VALUES, 3, every=1, resume=True)
+    (job.folder / "mid-epoch2-step3.ckpt").replace(job.folder / "own.ckpt")
+    history = in_lightning(job)
+    assert (history["val_loss"], history["epoch"]) == (VALUES, [1, 1, 2, 2, 3, 3])
+
+
+def test_a_lightning_callback_pickles_and_hears_of_a_failure():
+    assert repr(pickle.loads(pickle.dumps(HooksCallback([hl.KeepBest()]))).hooks.hooks) == "[KeepBest()]"
+    hook, seen = recorder(hl.RunCompleted, read=lambda event: event.completion_reason)
+    with pytest.raises(ZeroDivisionError):
+        in_lightning(Job([hook, lambda: 1 / 0], VALUES, 2))
+    assert seen == ["failed"]
+
+
+def test_transformers_training_logs_never_count_for_a_validation_monitor():
+    history = in_transformers(Job([hook := hl.EarlyStopping()], VALUES, 3), logging_strategy="steps", logging_steps=1)
+    assert (hook.monitor.history, len(history["train_loss"])) == (VALUES[:3], 6)
+
+
+def test_transformers_with_several_evaluation_sets():
+    sets = {name: [{"inputs": torch.ones(1), "labels": 0}] for name in "ab"}
+    history = in_transformers(Job([hl.EarlyStopping("eval_b_loss", patience=1)], VALUES, 6), eval_dataset=sets)
+    assert history["val_a_loss"] == history["val_b_loss"] == VALUES[:3]
+
+
+def test_a_checkpoint_from_before_the_callback_was_added_draws_a_warning():
+    in_transformers(Job([], VALUES, 1))
+    state = torch.load(path := "run/checkpoint-2/optimizer.pt")
+    del state["param_groups"][0]["hooklib"]
+    torch.save(state, path)
+    with pytest.warns(hl.HooklibWarning, match="start afresh"):
+        assert in_transformers(Job([], VALUES, 2, resume=True))["step"] == [4]
+
+
+def test_attaching_to_an_engine_again_replaces_the_run_and_a_failure_is_heard():
+    engine = ignite.engine.Engine(lambda engine, batch: 1 / batch)
+    hook, seen = recorder(hl.EpochCompleted, hl.RunCompleted, read=lambda e: getattr(e, "completion_reason", e.epoch))
+    attach_engine([hook], engine), attach_engine([hook], engine)
+    engine.run([1], max_epochs=1)
+    attach_engine([hook], engine)
+    with pytest.raises(ZeroDivisionError):
+        engine.run([0], max_epochs=1)
+    assert seen == [1, "normal_completion", "failed"]
+
+
+@pytest.mark.parametrize("n_jobs", [1, 2])
+def test_an_optuna_study_prunes_trials_after_their_clean_up(n_jobs):
+    cleaned, building = [], threading.Lock()
+
+    def objective(trial):
+        slope = trial.number % 2
+        clean_up = (lambda: cleaned.append(trial.number)) | hl.on(hl.RunCompleted) | hl.priority(99)
+        with building:
+            fitted = trainer(scripted([1 + slope * n for n in range(4)]), OptunaPruning(trial, "val_loss"), clean_up)
+        return fitted.fit(batches(), batches(1), max_epochs=4)["val_loss"][-1]
+
+    study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=2.5))
+    study.optimize(objective, n_trials=4, n_jobs=n_jobs)
+    assert [trial.state.name for trial in study.trials] == ["COMPLETE", "PRUNED"] * 2
+    assert (study.trials[1].intermediate_values, sorted(cleaned)) == ({1: 1, 2: 2, 3: 3}, [0, 1, 2, 3])
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("loop", ["ours", "theirs"])
+def test_fine_tuning_distilgpt2(loop):
+    name = "distilbert/distilgpt2"
+    model, tokenizer = (
+        transformers.AutoModelForCausalLM.from_pretrained(name),
+        transformers.AutoTokenizer.from_pretrained(name),
+    )
+
+    def examples(text):
+        return [{"input_ids": ids, "labels": ids} for ids in torch.tensor(tokenizer(text).input_ids[:32]).split(16)]
+
+    train, val = (
+        examples("Hooks decide, and the loop acts on what they have decided. " * 4),
+        examples(torch.optim.Optimizer.__doc__),
+    )
+    hooks = [hl.ReduceLROnPlateau(patience=1, factor=0.5), hl.EarlyStopping(patience=2, restore_best=True)]
+    if loop == "ours":
+        fitted = hl.Trainer(model, torch.optim.AdamW(model.parameters(), lr=5e-4), hooks=hooks, device="cpu")
+        loaders = [torch.utils.data.DataLoader(data, 1) for data in (train, val)]
+        history = fitted.fit(*loaders, max_steps=40, validate_every=3, validate_unit="step")
+        final = fitted.evaluate(loaders[1])["loss"]
+    else:
+        from hooklib.adapters.transformers import HooksCallback
+
+        options = {"eval_strategy": "steps", "eval_steps": 3, "save_strategy": "no", "per_device_train_batch_size": 1}
+        arguments = transformers.TrainingArguments("run", max_steps=40, learning_rate=5e-4, use_cpu=True, **options)
+        fitted = transformers.Trainer(
+            model, arguments, train_dataset=train, eval_dataset=val, callbacks=[callback := HooksCallback(hooks)]
+        )
+        fitted.train()
+        history, final = callback.run.history, fitted.evaluate()["eval_loss"]
+    assert {decision.hook for decision in history.decisions} == {"ReduceLROnPlateau", "EarlyStopping"}
+    assert (history["step"][-1] < 40, final) == (True, pytest.approx(min(history["val_loss"]), rel=1e-4))

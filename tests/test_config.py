@@ -1,0 +1,60 @@
+import json
+
+import pytest
+
+import hooklib as hl
+
+
+def test_hooks_from_json():
+    items = json.loads("""[
+        {"type": "EarlyStopping", "patience": 3, "priority": 1, "pipe": [{"type": "call_every", "interval": 2}]},
+        {"type": "Prune", "thresholds": {"2": 0.5}, "filter_fn": {"type": "trailing_mean", "window": 2}},
+        {"type": "save", "tag": "best", "pipe": [{"type": "when", "condition": {"type": "improved", "mode": "min"}}]},
+        {"type": "saving_hook", "priority": {"EpochStarted": -1}, "pipe": [{"type": "on", "event_types": "EpochStarted"}]},
+        {"type": "chain", "hooks": [{"type": "freeze", "patterns": ["a.*", "b"]}], "pipe": [{"type": "catch", "exception_types": ["OSError"]}]}
+    ]""")
+    hooks = hl.from_config([*items, ready := hl.KeepBest()])
+    assert list(map(repr, hooks[:-1])) == [
+        "EarlyStopping(patience=3) | call_every(2) | priority(1)",
+        "Prune(thresholds={2: 0.5}, filter_fn=trailing_mean(2))",
+        "save('best') | when(improved(mode='min'))",
+        "saving_hook | on(EpochStarted) | priority({EpochStarted: -1})",
+        "chain(freeze('a.*', 'b')) | catch(OSError)",
+    ]
+    assert hooks[-1] is ready
+    assert items[0]["type"] == "EarlyStopping"
+    assert hl.replay(hooks[:1], {"val_loss": [1] * 9}).decisions[0].epoch == 8
+
+
+def nested(depth, width=1):
+    item = {"type": "stop"}
+    for _ in range(depth):
+        item = {"type": "chain", "hooks": [item] * width}
+    return item
+
+
+@pytest.mark.parametrize(
+    ("item", "problem"),
+    [
+        ({"type": "EarlyStoping"}, r"items\[1\]: there is no type 'EarlyStoping'. Did you mean 'EarlyStopping'"),
+        ({"type": "os.system"}, "no type"),
+        ({"type": "EMA", "decai": 1}, r"items\[1\]: EMA has no argument 'decai'. Did you mean 'decay'"),
+        ({"type": "plateau", "mod": 1}, "Did you mean 'mode'"),
+        ({"type": "EMA", "decay": "0.9"}, r"items\[1\]: EMA's decay must be a number"),
+        ({"type": "stop", "pipe": [{"type": "call_every"}]}, r"items\[1\].pipe\[0\]: .*interval"),
+        ({"type": "stop", "pipe": ["once"]}, "needs a 'type'"),
+        ({"type": "stop", "priority": {"EpochDone": 1}}, "Did you mean 'Epoch"),
+        ({"type": "once"}, "is a transformer"),
+        ({"patience": 3}, "needs a 'type'"),
+        (nested(5000), "nested more than 32"),
+        (nested(14, width=9), "over 10000 values"),
+    ],
+)
+def test_a_bad_item_is_named(item, problem):
+    with pytest.raises((TypeError, ValueError), match=problem):
+        hl.from_config([{"type": "stop"}, item])
+
+
+def test_a_built_in_name_cannot_be_taken():
+    with pytest.raises(ValueError, match="built-in"):
+        hl.register_type("EMA", dict)
