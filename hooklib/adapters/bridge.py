@@ -28,8 +28,9 @@ class Bridge:
     def __init__(self, lifecycle: Lifecycle, validates: bool) -> None:
         self.lifecycle, self.run = lifecycle, Run(lifecycle)
         self._held: dict[str, float] = {}
-        self._validated: dict[str, list[int]] = {}  # by metric, the epoch and the host's step of its last value
-        self._validates, self._fresh = validates, True
+        self.validated: dict[str, list[int]] = {}  # by metric, the epoch and the host's step of its last value
+        self._validates = validates
+        self.fresh = True  # training has started or resumed, and no epoch has yet
         lifecycle.expect(Catalog(awaits_validation=validates))
 
     @property
@@ -37,7 +38,7 @@ class Bridge:
         return self.lifecycle.running and self.lifecycle.position.in_epoch
 
     def begin(self, **access: Any) -> None:
-        run, self._fresh = self.lifecycle, True
+        run, self.fresh = self.lifecycle, True
         if run.stopped:
             warn(f"The run has stopped, so there is nothing to resume: {run.history.stop_reason}")
         try:
@@ -51,13 +52,12 @@ class Bridge:
         run, position = self.lifecycle, self.lifecycle.position
         if not run.running:
             raise ValueError("Another run has taken over this optimizer. Put all the hooks in one callback.")
-        fresh, self._fresh = self._fresh, False
+        fresh, self.fresh = self.fresh, False
         if fresh and position.in_epoch and position.epoch == number:
             run.open_scope(EpochScope)
             return
-        was_stopped = run.stopped
         self.end_epoch()
-        if run.stopped == was_stopped:
+        if not run.stopped:
             run.start_epoch(max(number, position.epoch + 1))
 
     def count_batch(self) -> None:
@@ -76,24 +76,24 @@ class Bridge:
                 self._held["train_loss" if name == "loss" else name] = float(value)
 
     def open_validation(self) -> None:
-        if self.in_epoch and not self.lifecycle.scopes.is_open(ValidationScope):
+        if self.in_epoch and not self.fresh and not self.lifecycle.scopes.is_open(ValidationScope):
             self.lifecycle.open_scope(ValidationScope)
 
     def close_validation(self, values: Mapping[str, Any], step: int) -> bool:
         """Hold the values that have not been seen for these very weights. Returns whether there were any."""
         self.lifecycle.scopes.close(ValidationScope)
         moment = [self.lifecycle.position.epoch, step]
-        new = {name: value for name, value in values.items() if self._validated.get(name) != moment}
-        if not self.in_epoch or not step or not new:
+        new = {name: value for name, value in values.items() if self.validated.get(name) != moment}
+        if not self.in_epoch or self.fresh or not step or not new:
             return False
-        self._validated |= dict.fromkeys(new, moment)
+        self.validated |= dict.fromkeys(new, moment)
         self.hold(new)
         return True
 
     def add_row(self, mid_epoch: bool, names_complete: bool = True) -> None:
         run, held, self._held = self.lifecycle, self._held, {}
         if values := reduce_means(run.ranks, {name: Mean(value) for name, value in held.items()}):
-            all_known = names_complete and (bool(self._validated) or not self._validates)
+            all_known = names_complete and (bool(self.validated) or not self._validates)
             if all_known and not run.names_checked:
                 run.expect(evolve(run.metrics.catalog, awaits_validation=False))
             run.report(values, mid_epoch)
@@ -116,13 +116,13 @@ class Bridge:
                 run.settle()
 
     def state_dict(self) -> dict[str, Any]:
-        return own_state(self.lifecycle) | {"held": dict(self._held), "validated": dict(self._validated)}
+        return own_state(self.lifecycle) | {"held": dict(self._held), "validated": dict(self.validated)}
 
     def resume(self, state: Mapping[str, Any] | None, step: int) -> None:
         """Take the state from the host's checkpoint, which is at `step`."""
         if state is not None:
             load_state(self.lifecycle, state, "The hooks' state in the checkpoint")
-            self._held, self._validated = dict(state["held"]), dict(state["validated"])
+            self._held, self.validated = dict(state["held"]), dict(state["validated"])
         elif step:
             warn("The checkpoint holds no state of hooklib's, so the hooks and the history start afresh.")
             self.lifecycle.position.step = self.lifecycle.position.attempts = step

@@ -122,7 +122,7 @@ class _Link(Saver):
             self._hold_training_values()
             self.bridge.add_row(mid_epoch=self._is_mid_epoch())
             self._steer(may_save=self._is_mid_epoch())
-        elif values and self.bridge.in_epoch and state.iteration:
+        elif values and self.bridge.in_epoch and not self.bridge.fresh and state.iteration:
             warn("The evaluator ran twice on the same weights, and only the first counts. Give other data its own.")
 
     def _end_epoch(self, trainer: Any) -> None:
@@ -143,7 +143,7 @@ class _Link(Saver):
         run = self.bridge.lifecycle
         if may_save:
             run.settle()
-        if run.stopped and not self.bridge.in_epoch:
+        if run.stopped and (self.bridge.fresh or not self.bridge.in_epoch):
             self._trainer.terminate()
         elif (run.stopped or run.orders.end_epoch) and self._is_mid_epoch():
             self._trainer.terminate_epoch()  # which, unlike terminate, still completes the epoch

@@ -108,6 +108,8 @@ class HooksCallback(HasRun, _Callback):
 
     def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
         assert self._bridge
+        if self._bridge.fresh:  # Lightning does not announce the epoch that it resumes in
+            self._bridge.start_epoch(trainer.current_epoch + 1)
         self._bridge.count_batch()
         self._attempts = self._bridge.lifecycle.position.attempts
 
@@ -121,8 +123,8 @@ class HooksCallback(HasRun, _Callback):
             self._bridge.lifecycle.settle()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._bridge and self._bridge.in_epoch:  # so not a sanity check, nor trainer.validate
-            self._bridge.hold(self._fresh_values(trainer))
+        if self._bridge and self._bridge.in_epoch and not self._bridge.fresh:  # so not a sanity check, nor trainer.validate
+            self._bridge.hold(self._training_values(trainer))
             self._bridge.open_validation()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
@@ -149,13 +151,20 @@ class HooksCallback(HasRun, _Callback):
 
     def _end_epoch(self, trainer: Any) -> None:
         assert self._bridge
-        self._bridge.hold(self._fresh_values(trainer))
+        self._bridge.hold(self._training_values(trainer))
         self._bridge.end_epoch()
         self._bridge.lifecycle.settle()
         self._steer(trainer)
 
     def _steer(self, trainer: Any) -> None:
         trainer.should_stop = trainer.should_stop or self.run.stopped
+
+    def _training_values(self, trainer: Any) -> dict[str, Any]:
+        """Lightning writes a validation's values once more after `on_validation_end`, so those go by name."""
+        assert self._bridge
+        return {
+            name: value for name, value in self._fresh_values(trainer).items() if name not in self._bridge.validated
+        }
 
     def _fresh_values(self, trainer: Any) -> dict[str, Any]:
         """Lightning keeps every value that was ever logged. A stale one is still the same tensor."""
@@ -170,8 +179,11 @@ class _AfterTheModule(_Monitoring):
     """Lightning calls only its two monitoring callbacks after a module's own `on_train_epoch_end`."""
 
     def __init__(self, callback: HooksCallback) -> None:
-        super().__init__(monitor="")
         self._callback = callback
+
+    @property
+    def state_key(self) -> str:
+        return "hooklib.AfterTheModule"
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._callback._end_epoch(trainer)

@@ -65,8 +65,7 @@ class HooksCallback(HasRun, TrainerCallback):
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         assert self._bridge
         self._ending = False
-        if self._bridge.in_epoch or not self.run.stopped:
-            self._bridge.start_epoch(int(round(state.epoch or 0, 6)) + 1)
+        self._bridge.start_epoch(int(round(state.epoch or 0, 6)) + 1)
         if self.run.stopped:  # the Trainer looks at its stop flag only after a step, so that step must do nothing
             self._bridge.lifecycle.hold_still()
             control.should_training_stop = True

@@ -216,17 +216,12 @@ def merge(*directives: TrainingDirective | None) -> TrainingDirective:
     >>> merge(stop("flat"), stop("too slow"))
     stop('flat; too slow')
     """
+    merged: dict[str, Any] = {}
     for directive in directives:
         if not isinstance(directive, TrainingDirective | None):
             raise TypeError(f"merge takes directives, each as an argument of its own, not {directive!r}.")
-    present = [directive for directive in directives if directive is not None]
-    return functools.reduce(_merge_two, present) if present else TrainingDirective()
-
-
-def _merge_two(first: TrainingDirective, second: TrainingDirective) -> TrainingDirective:
-    merged = keywords(first)
-    for name, value in keywords(second).items():
-        merged[name] = _COMBINE.get(name, _same)(name, merged[name], value) if name in merged else value
+        for name, value in keywords(directive).items() if directive else ():
+            merged[name] = _COMBINE.get(name, _same)(name, merged[name], value) if name in merged else value
     if "gradient_clip_norm" in merged and "disable_gradient_clipping" in merged:
         raise DirectiveConflictError("One directive sets gradient_clip_norm and another disables clipping.")
     return TrainingDirective(**merged)

@@ -26,7 +26,7 @@ class TrainerHook(ABC):
 
     `trigger` lists the events that call it. `decides` lists the directive fields that it may set, so that
     a loop which cannot obey says so at the start; `()` means that it only watches, and None that it may
-    decide anything.
+    decide anything. A function or method that is annotated `-> None` only watches.
 
     >>> class Count(TrainerHook):
     ...     trigger = (hl.OptimizerStepCompleted,)
@@ -37,7 +37,7 @@ class TrainerHook(ABC):
     """
 
     trigger: Trigger = ()
-    decides: ClassVar[tuple[str, ...] | None] = None
+    decides: tuple[str, ...] | None = None
     base_hook_name: str
     parameters: dict[str, Any]
     _source: str
@@ -177,6 +177,8 @@ class Hook(TrainerHook):
         self.base_hook_name = base_hook_name or getattr(wrapped, "base_hook_name", None) or name_of(wrapped)
         inherited = wrapped.parameters if isinstance(wrapped, TrainerHook) else {}
         self.parameters = {**inherited, **(parameters or {})}
+        if getattr(wrapped, "__annotations__", {}).get("return", ...) in (None, "None") and type(self) is Hook:
+            self.decides = ()
         self.trigger = self._routing.trigger
         if type(self) in (Hook, StaticHook):
             self._source = base_hook_name or (repr(wrapped) if hasattr(wrapped, "bind") else name_of(wrapped))
@@ -246,6 +248,8 @@ class Hook(TrainerHook):
 
     def _bound_to(self, instance: Any, name: str | None) -> TrainerHook:
         bound = type(self)(self.wrapped.__get__(instance), name, self.parameters)
+        if getattr(instance, "decides", None) == ():
+            bound.decides = ()
         bound._source = f"{name or type(instance).__name__}.{name_of(self.wrapped)}"
         return bound
 

@@ -38,6 +38,7 @@ def of_object(metric: Any) -> Direction | None:
 
 def of_name(name: str) -> Direction | None:
     """The direction of the last well-known word in `name`."""
+    name = re.sub(r"^(val|eval|train)(?=loss|acc)", "", name)
     words = [word.lower() for word in re.findall(r"(?:[A-Z]+(?![a-z])|[A-Z]?[a-z]+)\d*", name)]
     known = [_WORDS.get(word) or _WORDS.get(word.rstrip("0123456789")) for word in words]
     return next(filter(None, reversed(known)), None)

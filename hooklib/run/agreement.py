@@ -72,7 +72,13 @@ class Agreement:
 
     def dispatch(self, route: Route, event: Any, verdicts: list[Verdict]) -> Any:
         if not any(_may_decide(handler, event) for handler in route):
-            return dispatch(route, event, verdicts)
+            event = dispatch(route, event, verdicts)
+            if verdicts:
+                raise ValueError(
+                    f"{verdicts[0].handler.name} returned a directive, but is declared only to watch, so the ranks "
+                    "cannot agree on it. Remove its `-> None` or its `decides = ()`."
+                )
+            return event
         failure = None
         try:
             event = dispatch(route, event, verdicts)
@@ -110,8 +116,8 @@ class Agreement:
         verdicts[:] = [Verdict(evolve(stand_in, name=key[0]), _revived(data, local)) for key, data in agreed.items()]
 
 
-def _idle(event: TrainingEvent) -> None:
-    pass
+def _idle(event: TrainingEvent) -> TrainingDirective | None:
+    return None
 
 
 def _may_decide(handler: Handler, event: TrainingEvent) -> bool:

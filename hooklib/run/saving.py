@@ -42,8 +42,11 @@ class FolderSaver(Saver):
         if (keep_last := self.keep_last) is not None:
             ranks.on_first(lambda: self.folder.prune(path, keep_last, run.id))
         if tag is None:
-            self._saved_at = self._moment()
+            self.note_saved()
         run.send(CheckpointSaved, path=path)
+
+    def note_saved(self) -> None:
+        self._saved_at = self._moment()
 
     def save_last(self) -> None:
         """Save at the end of a run, unless that was just done."""
@@ -100,6 +103,8 @@ def open_and_resume(run: Lifecycle, saver: FolderSaver | None, resume: Resume) -
         hooks = state["hooks"] | own["hooks"]
         state |= {key: own[key] for key in _BY_RANK} | {"hooks": {key: hooks[key] for key in own["keys"]}}
     load_state(run, state, str(path))
+    if saver and path in saver.folder.listing()[:1]:
+        saver.note_saved()
     if not state.get("finite", True):
         warn(f"The weights in {path} are not finite. The last finite ones are kept too: give resume their path.")
     return state

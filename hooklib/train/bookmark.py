@@ -38,7 +38,7 @@ class Bookmark:
         feed = state["feed"]
         if checkpoint["world_size"] != run.ranks.size:
             position.batch = position.batch * checkpoint["world_size"] // run.ranks.size
-            feed = feed | {"last": None, "loader": None}
+            feed = feed | {"batches": None, "loader": None}
         return cls(feed, state["rows"])
 
     def stored(self, scores: Scores) -> dict[str, Any]:

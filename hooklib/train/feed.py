@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from hooklib.backend import randomness, trees
 from hooklib.backend.ranks import Ranks
@@ -39,6 +40,12 @@ def length_of(data: Any) -> int | None:
     return None
 
 
+def _recognisable(batch: Any) -> str | None:
+    """The batch's fingerprint, unless it may have been changed in place since it was read."""
+    changed = any(getattr(leaf, "_version", 0) for _, leaf in trees.leaves(batch))
+    return None if batch is None or changed else trees.fingerprint(batch)
+
+
 class Feed:
     """To get back to a batch, it restores the random streams of the epoch's start and reads up to there."""
 
@@ -48,7 +55,8 @@ class Feed:
         self.data: Any = split(data, ranks, self._seed)
         self.length, self.sizes_agree = length_of(self.data), True
         self.exhausted = False
-        self.last: Any = None  # the latest batch
+        self.first: Any = None  # the epoch's first batch and its latest, by which a resume is checked
+        self.last: Any = None
         self._start: dict[str, Any] | None = None
         self._place = place if place and "now" in place else None  # where to go on from
         if ranks.size > 1:
@@ -60,7 +68,11 @@ class Feed:
         """Bring the loader's own state to where a checkpoint had it."""
         if place := self._place:
             if self._is_stateful and place["loader"] is not None:
-                self.data.load_state_dict(place["loader"])
+                with randomness.preserved(self._device):
+                    self.data.load_state_dict(place["loader"])
+                    self.data.state_dict()  # torchdata loads lazily, and draws a seed when it does
+                    if isinstance(self.data, DataLoader) and not place["exhausted"]:
+                        iter(self.data)  # the rest of an epoch that was ended early
             self._match_workers(place["now"])
             self._set_generators(place["now"])
         self._place = None
@@ -80,6 +92,8 @@ class Feed:
             self._place, self._start = None, place["start"]
             with randomness.preserved(self._device):
                 iterator = self._catch_up(place, done)
+        if not done:
+            iterator = itertools.chain(map(self._note_first, itertools.islice(iterator, 1)), iterator)
         if self._ranks.size == 1:
             return iterator
         return itertools.islice(iterator, max(self.length - done, 0)) if self.length else self._in_step(iterator)
@@ -92,7 +106,7 @@ class Feed:
             "start": self._start,
             "now": self._snapshot(),
             "exhausted": self.exhausted,
-            "last": None if self.exhausted or self.last is None else trees.fingerprint(self.last),
+            "batches": None if self.exhausted else [_recognisable(self.first), _recognisable(self.last)],
             "loader": self.data.state_dict() if self._is_stateful and self._start else None,
         }
 
@@ -106,13 +120,24 @@ class Feed:
         self._set_generators(place["start"])
         randomness.restore(place["start"]["random"], self._device)
         iterator = self._iterate()
-        self.last = next(itertools.islice(iterator, done - 1, None), None)
-        if place["last"] is not None and trees.fingerprint(self.last) != place["last"]:
-            warn(
-                f"The resume is not exact: batch {done} of this epoch is not the one that was trained on. The data "
-                "has changed, or draws on randomness that is not saved. Use a loader with a state_dict."
-            )
+        self.first = self.last = next(iterator, None)
+        streams = trees.fingerprint(randomness.capture())
+        for self.last in itertools.islice(iterator, done - 1):
+            pass
+        # Data that draws on the global streams found them moved by the model, so only its first batch recurs.
+        recurring = {1: self.first} | ({done: self.last} if streams == trees.fingerprint(randomness.capture()) else {})
+        for (number, batch), saved in zip(recurring.items(), place["batches"] or (), strict=False):
+            if saved not in (None, trees.fingerprint(batch)):
+                warn(
+                    f"The resume is not exact: batch {number} of this epoch is not the one that was trained on. The "
+                    "data has changed, or draws on randomness that is not saved. Use a loader with a state_dict."
+                )
+                break
         return iterator
+
+    def _note_first(self, batch: Any) -> Any:
+        self.first = batch
+        return batch
 
     def _iterate(self) -> Iterator[Any]:
         data: Iterable[Any] = self.data

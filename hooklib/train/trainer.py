@@ -141,9 +141,9 @@ class Trainer:
         try:
             with run.finishing():
                 loop = self._assemble(plan, train, val, resume, signals)
-                if loop.is_over():
+                if is_over := loop.is_over():
                     warn(_nothing_to_do(run))
-                else:
+                if resume or not is_over:  # a finished run that was just loaded still ends as it did, with its clean-up
                     self._train(loop)
         finally:
             signals.restore()

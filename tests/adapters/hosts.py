@@ -193,7 +193,7 @@ def in_ignite(job):
     trainer.add_event_handler(events.STARTED | when, lambda: evaluator.run([0]))
     trainer.add_event_handler(events.EPOCH_COMPLETED, ignite.handlers.Checkpoint(objects, saver))
     if job.resume:
-        ignite.handlers.Checkpoint.load_objects(objects, job.folder / "checkpoint.pt")
+        ignite.handlers.Checkpoint.load_objects(objects, next(job.folder.glob("checkpoint*.pt")))
     trainer.run(job.data, max_epochs=job.epochs)
     return run.history
 

@@ -172,7 +172,7 @@ def test_the_table_in_the_docs_is_true(column):
                 [hook, *[hl.saving_hook] * name.startswith("Checkpoint")],
                 VALUES,
                 1,
-                f"run{number}{name[-6:-2]}{len(name)}",
+                f"run{number}{re.sub('[^a-zA-Z]', '', name)}",
             )
             if row[HEADER.index(column)] == "yes":
                 history = COLUMNS[column](job)

@@ -150,3 +150,16 @@ def test_fine_tuning_distilgpt2(loop):
         history, final = callback.run.history, fitted.evaluate()["eval_loss"]
     assert {decision.hook for decision in history.decisions} == {"ReduceLROnPlateau", "EarlyStopping"}
     assert (history["step"][-1] < 40, final) == (True, pytest.approx(min(history["val_loss"]), rel=1e-4))
+
+
+def test_replay_of_the_logs_that_lightning_and_transformers_write():
+    def hooks():
+        return [hl.ReduceLROnPlateau(patience=1), hl.EarlyStopping(patience=2)]
+
+    logger = lightning.loggers.CSVLogger("logs")
+    live = in_lightning(Job(hooks(), VALUES, 6), logger=logger, log_every_n_steps=1)
+    in_transformers(Job([], VALUES, 6, "theirs"), logging_strategy="steps", logging_steps=1)
+    for log in (f"{logger.log_dir}/metrics.csv", "theirs/checkpoint-12/trainer_state.json"):
+        replayed = hl.replay(hooks(), log)
+        assert replayed["val_loss"] == live["val_loss"] == VALUES[:4]
+        assert [(d.epoch, d.hook) for d in replayed.decisions] == [(d.epoch, d.hook) for d in live.decisions]

@@ -168,8 +168,10 @@ def test_skipping_to_the_position_does_not_run_the_model():
 
 def test_where_a_resume_cannot_be_exact_it_says_why():
     trainer(checkpoint_dir="run").fit(batches(9), max_steps=7)
-    with pytest.warns(hl.HooklibWarning, match="batch 7 of this epoch is not the one that was trained on"):
+    with pytest.warns(hl.HooklibWarning, match="batch 1 of this epoch is not the one that was trained on"):
         trainer().fit(batches(9, seed=4), max_steps=9, resume="run")
+    with pytest.warns(hl.HooklibWarning, match="batch 7 of this epoch"):
+        trainer().fit(batches(9)[:1] + batches(8, seed=4), max_steps=9, resume="run")
 
 
 @pytest.mark.parametrize("pause", [5, 7])
@@ -258,7 +260,11 @@ def test_a_group_that_was_added_in_mid_run_survives():
 
 def test_the_version_1_checkpoint_opens_and_resumes():
     def build(folder):
-        hooks = hl.EMA(0.5), hl.EarlyStopping(restore_best=True), hl.scale_lr(0.5) | hl.call_every(3, unit="step")
+        hooks = (
+            hl.EMA(0.5),
+            hl.EarlyStopping(restore_best=bool(folder)),
+            hl.scale_lr(0.5) | hl.call_every(3, unit="step"),
+        )
         model = mlp()
         return trainer(
             *hooks,
@@ -275,4 +281,4 @@ def test_the_version_1_checkpoint_opens_and_resumes():
     (unbroken := build(None)).fit(batches(), batches(1), max_steps=6)
     expected = unbroken.fit(batches(), batches(1), max_steps=12)
     assert (history.decisions, history["val_loss"]) == (expected.decisions, pytest.approx(expected["val_loss"]))
-    same_weights(resumed.model, unbroken.model, rtol=1e-5, atol=1e-6)
+    same_weights(hl.load_weights("run"), unbroken.model, rtol=1e-5, atol=1e-6)

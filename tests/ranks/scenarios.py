@@ -1,0 +1,334 @@
+"""What each rank of a real `torchrun` job runs: `scenarios.py NAME...`. A scenario asserts on every rank."""
+
+import contextlib
+import os
+import signal
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from kit import (
+    accuracy,
+    at_attempt,
+    at_batch,
+    batches,
+    dataset,
+    loader,
+    mlp,
+    recorder,
+    same_weights,
+    sgd,
+    slope_trainer,
+    slopes,
+    trainer,
+)
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.fsdp import fully_shard
+from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torchmetrics.classification import MulticlassF1Score
+
+import hooklib as hl
+
+RANK = int(os.environ.get("RANK", "0"))
+CLOSE = {"rtol": 1e-5, "atol": 1e-6}
+SCENARIOS = {}
+
+
+def scenario(function):
+    return SCENARIOS.setdefault(function.__name__, function)
+
+
+def on_rank(rank):
+    return hl.when(lambda event: event.identity.rank == rank)
+
+
+def whole(model):
+    return {
+        name: value.full_tensor() if hasattr(value, "full_tensor") else value
+        for name, value in model.state_dict().items()
+    }
+
+
+def everywhere_the_same(value):
+    dist.all_gather_object(values := [None, None], value)
+    if isinstance(value, dict):
+        same_weights(*values)
+    else:
+        assert values[0] == values[1]
+
+
+def sharded(model):
+    fully_shard(model[0])
+    return fully_shard(model)
+
+
+def one_process(data, model, clip=None):
+    optimizer = sgd(model)
+    for inputs, targets in data:
+        optimizer.zero_grad()
+        cross_entropy(model(inputs), targets).backward()
+        if clip:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+    return model
+
+
+@contextlib.contextmanager
+def counting_collectives():
+    calls = []
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("all_reduce", "all_gather_object"):
+            real = getattr(dist, name)
+            patch.setattr(dist, name, lambda *args, real=real, **kwargs: (calls.append(1), real(*args, **kwargs))[1])
+        yield calls
+
+
+@scenario
+def only_rank_1_asks_to_stop():
+    history = trainer(at_attempt(3, hl.stop("rank 1 has had enough")) | on_rank(1)).fit(loader(64, 4), max_epochs=9)
+    assert (history["step"], history.stop_reason, len(history.decisions)) == ([3], "rank 1 has had enough", 1)
+    everywhere_the_same(history)
+
+
+@scenario
+def metrics_are_reduced_before_hooks_see_them():
+    with hl.attach([hook := hl.EarlyStopping()]) as run:
+        for value in [[1, 0.8], [1, 1.4]][RANK]:
+            run.report(val_loss=value, weighted=hl.Mean(RANK, count=1 + 2 * RANK))
+    assert (hook.monitor.history, run.history["weighted"]) == ([1, pytest.approx(1.1)], [0.75] * 2)
+
+
+@scenario
+def an_equal_directive_counts_once():
+    def halve(event):
+        return hl.merge(hl.scale_lr(0.5), hl.TrainingDirective(reason=f"says rank {RANK}"))
+
+    history = slope_trainer(halve | hl.once()).fit(slopes(1, 1), max_epochs=2)
+    assert (history["lr"], len(history.decisions)) == ([1, 0.5], 1)
+
+
+@scenario
+def nan_on_rank_1_is_skipped_by_both():
+    for model in (mlp(), sharded(mlp())):
+        spoil = at_batch(3, hl.map_batch(lambda x, y: (x * torch.nan, y))) | on_rank(1)
+        history = trainer(spoil, hl.SkipNonFinite(), model=model).fit(loader(32, 4), max_epochs=1)
+        assert (history["step"], history["train_loss"][0] < 9) == ([3], True)
+        same_weights(whole(model), one_process([b for i, b in enumerate(batches()) if i != 2], mlp()), **CLOSE)
+
+
+@scenario
+def no_padded_sample_counts():
+    data = TensorDataset(torch.tensor([1.0, 0, 0]), torch.zeros(3))
+    for val in (
+        DataLoader(data),
+        DataLoader(data, sampler=DistributedSampler(data)),
+        slopes(1, 0, 0),
+        iter(slopes(1, 0, 0)),
+    ):
+        fitted = slope_trainer()
+        fitted.model.w.data.fill_(1)
+        assert fitted.evaluate(val) == {"loss": pytest.approx(1 / 3)}
+
+
+@scenario
+def two_ranks_equal_one_process_with_the_double_batch():
+    for wrap, accumulate in [(lambda m: m, 1), (DistributedDataParallel, 2), (sharded, 2)]:
+        model, metrics = wrap(mlp()), {"accuracy": accuracy, "f1": MulticlassF1Score(3)}
+        fitted = trainer(model=model, accumulate=accumulate, clip_norm=0.3, metrics=metrics)
+        (row,) = fitted.fit(loader(37, 4), loader(9, 2), max_epochs=1)
+        reference = one_process(loader(37, 8 * accumulate), mlp(), clip=0.3)
+        same_weights(whole(getattr(model, "module", model)), reference, **CLOSE)
+        outputs, targets = reference(dataset(9).tensors[0]), dataset(9).tensors[1]
+        expected = [cross_entropy(outputs, targets), accuracy(outputs, targets), MulticlassF1Score(3)(outputs, targets)]
+        assert [row["val_loss"], row["val_accuracy"], row["val_f1"]] == pytest.approx([x.item() for x in expected])
+
+
+@scenario
+def shuffled_data_is_split_and_changes_each_epoch():
+    torch.manual_seed(RANK)
+    hook, seen = recorder(hl.BatchPrepared, read=lambda event: event.inputs.tolist())
+    slope_trainer(hook).fit(
+        DataLoader(TensorDataset(torch.arange(12.0), torch.zeros(12)), 6, shuffle=True), max_epochs=2
+    )
+    dist.all_gather_object(both := [None, None], seen)
+    assert [sorted(a + b) for a, b in zip(*both, strict=True)] == [list(range(12))] * 2
+    assert seen[0] != seen[1]
+
+
+@scenario
+def no_gradient_traffic_inside_a_window():
+    model, exchanges = DistributedDataParallel(mlp()), []
+    model.register_comm_hook(None, lambda _, bucket: (exchanges.append(1), allreduce_hook(None, bucket))[1])
+    trainer(hl.SAM(), model=model, accumulate=4).fit(loader(64, 4), max_epochs=1)
+    assert len(exchanges) == 2
+
+
+@scenario
+def steps_at_which_nothing_can_be_decided_cost_no_collective():
+    def count(steps, *hooks):
+        fitted = trainer(hl.EarlyStopping(), hl.EMA(), *hooks, progress=True, clip_norm=1)
+        with counting_collectives() as calls:
+            fitted.fit(loader(4 * steps, 2), loader(), max_epochs=1)
+        return len(calls)
+
+    assert count(10) == count(40)
+    assert count(40, repr | hl.call_every(10, unit="step") | hl.rank_zero_only()) == count(40) + 4
+
+
+@scenario
+def uneven_batches_do_not_hang():
+    class Stream:
+        def __iter__(self):
+            return iter(batches(5 - 2 * RANK, seed=RANK))
+
+    for wrap in (lambda m: m, sharded):
+        for data in (list(Stream()), Stream()):
+            with pytest.warns(hl.HooklibWarning) if RANK == 0 and isinstance(data, list) else contextlib.nullcontext():
+                history = trainer(model=(model := wrap(mlp())), accumulate=2).fit(data, batches(1), max_epochs=2)
+            assert history["step"] == [2, 4]
+            everywhere_the_same(whole(model))
+
+
+@scenario
+def a_hook_that_raises_on_one_rank_raises_on_both():
+    with pytest.raises(ZeroDivisionError):
+        trainer(at_attempt(2, lambda: 1 / 0) | on_rank(1)).fit(loader(), max_epochs=9)
+
+
+@scenario
+def ranks_may_have_different_hooks():
+    history = trainer(*[hl.stop() | hl.call_every(3, unit="step")] * RANK).fit(loader(), max_epochs=9)
+    assert history["step"] == [2, 3]
+
+
+@scenario
+def time_gates_follow_rank_0():
+    hook, seen = recorder(hl.OptimizerStepCompleted, read=lambda event: event.step)
+    trainer(hook | hl.call_every(0.01, unit="second")).fit(loader(200, 1), max_epochs=1)
+    assert seen
+    everywhere_the_same(seen)
+
+
+@scenario
+def unfreezing_in_mid_run_keeps_the_ranks_equal():
+    hooks = (
+        hl.freeze("0"),
+        hl.unfreeze("0") | hl.on(hl.OptimizerStepCompleted) | hl.after(step=1) | hl.once(),
+        hl.GradientNoise(0.01),
+    )
+    fitted = trainer(*hooks)
+    torch.manual_seed(RANK)
+    fitted.fit(loader(32, 4), max_epochs=2)
+    assert not torch.equal(fitted.model[0].weight, mlp()[0].weight)
+    everywhere_the_same(whole(fitted.model))
+
+
+@scenario
+def a_hand_written_ddp_loop_agrees_too():
+    model = DistributedDataParallel(mlp())
+    optimizer = sgd(model)
+    run = hl.attach(
+        [at_attempt(2, hl.skip_step()) | on_rank(1), hl.stop() | on_rank(0)], model=model, optimizer=optimizer
+    )
+    for _ in run.epochs(9):
+        for inputs, targets in batches(seed=RANK):
+            optimizer.zero_grad()
+            cross_entropy(model(inputs), targets).backward()
+            optimizer.step()
+        run.report(loss=RANK)
+    assert run.history.rows == [{"epoch": 1, "step": 3, "loss": 0.5, "lr": 0.1}]
+    everywhere_the_same(whole(model))
+
+
+@scenario
+def only_rank_0_writes():
+    calls = []
+    hooks = (
+        hl.CSVLogger(f"log{RANK}.csv"),
+        hl.log_to(lambda row, step: calls.append(1)),
+        (lambda: calls.append(2)) | hl.rank_zero_only(),
+    )
+    trainer(*hooks).fit(loader(), max_epochs=1)
+    assert (calls, Path(f"log{RANK}.csv").exists()) == [([1, 2], True), ([], False)][RANK]
+
+
+@scenario
+def a_sharded_model_with_ema_and_restore_best():
+    def fit(model):
+        worsen = hl.map_loss(lambda loss, event: -loss) | hl.after(epoch=2)
+        history = trainer(hl.EMA(0.5), hl.KeepBest(), worsen, model=model, clip_norm=1).fit(
+            loader(), loader(), max_epochs=4
+        )
+        assert history.best()["epoch"] == 2
+        return whole(model)
+
+    same_weights(fit(sharded(mlp())), fit(mlp()), **CLOSE)
+    with pytest.raises(ValueError, match="SAM needs"):
+        trainer(hl.SAM(), model=sharded(mlp())).fit(loader(), max_epochs=1)
+
+
+def resumable(kind, folder, *hooks, resume=True):
+    model = mlp(dropout=0.2)
+    model = sharded(model) if kind == "sharded" and "RANK" in os.environ else model
+    hooks = [hl.EMA(0.5), hl.KeepBest(), hl.saving_hook | hl.call_every(3, unit="step"), *hooks]
+    fitted = trainer(*hooks, model=model, optimizer=torch.optim.AdamW(model.parameters()), checkpoint_dir=folder)
+    torch.manual_seed(RANK)
+    history = fitted.fit(loader(40, 4, shuffle=True), loader(), max_epochs=3, resume=resume)
+    return history, whole(model)
+
+
+@scenario
+def a_signal_to_one_rank_stops_both_and_they_resume_exactly():
+    for kind in ("plain", "sharded"):
+        history, weights = resumable(kind, f"unbroken-{kind}")
+        with pytest.raises(SystemExit):
+            resumable(
+                kind,
+                f"signal-{kind}",
+                at_batch(6, hl.map_batch(lambda *batch: (os.kill(os.getpid(), signal.SIGTERM), batch)[1])) | on_rank(1),
+            )
+        assert "-step7." in max(os.listdir(f"signal-{kind}"))
+        again, resumed = resumable(kind, f"signal-{kind}")
+        assert again == history
+        same_weights(resumed, weights)
+
+
+@scenario
+def lightning_stops_together():
+    from hosts import Job, in_lightning
+
+    job = Job([hl.stop("rank 1") | hl.after(epoch=1) | on_rank(1)], [RANK] * 9, 9)
+    history = in_lightning(job, devices=2, strategy="ddp")
+    assert (history["val_loss"], history.stop_reason) == ([0.5, 0.5], "rank 1")
+
+
+def killed(kind):
+    resumable(kind, f"killed-{kind}", at_batch(8, lambda: os.kill(os.getpid(), signal.SIGKILL)) | on_rank(1))
+
+
+def resumed_after_the_kill():
+    for kind in ("plain", "sharded"):
+        (history, weights), (again, resumed) = resumable(kind, f"expected-{kind}"), resumable(kind, f"killed-{kind}")
+        assert again == history
+        same_weights(resumed, weights)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", hl.HooklibWarning)
+    torch.set_num_threads(1)
+    trainer()  # which starts the process group
+    if sys.argv[1] == "killed":
+        killed(sys.argv[2])
+    for name in sys.argv[1:]:
+        try:
+            globals()[name]()
+        except BaseException:
+            Path(f"{name}.{RANK}").write_text(traceback.format_exc())
+            raise
+        Path(f"{name}.{RANK}").write_text("ok")

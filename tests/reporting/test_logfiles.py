@@ -1,0 +1,101 @@
+import math
+from pathlib import Path
+
+import pytest
+
+import hooklib as hl
+
+CLEAN = "epoch,step,train_loss,val_loss\n1,1000,1.5,0.9\n2,2000,1.25,0.5\n3,3000,1.125,\n4,4000,1.0,0.75\n"
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+JSON_LINES = """{"epoch": 1, "step": 1000, "train_loss": 1.5, "val_loss": 0.9}
+
+{"epoch": 2, "step": 2000, "train_loss": 1.25}
+{"epoch": 2, "step": 2000, "val_loss": 0.5}
+{"epoch": 3, "step": 3000, "train_loss": 1.125, "val_loss": null}
+{"epoch": 4, "step": 4000, "train_loss": 1.0, "val_loss": 0.75}
+"""
+
+
+def replayed(content, metric="val_loss"):
+    Path("log.txt").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return hl.replay([hl.EarlyStopping(metric, patience=1)], "log.txt")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        EUROPEAN,
+        EUROPEAN.replace("000;", ".000;"),
+        CLEAN.replace(",", "\t").replace("000", ",000"),
+        CLEAN.replace(",", " , "),
+        CLEAN.encode("utf-8-sig"),
+        EUROPEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-be"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", ",,\n\n,,,\n"),
+        "Loss log, run 3, Tuesday, final, really\nExported,2024\n\n" + CLEAN,
+        ("R\N{LATIN SMALL LETTER E WITH ACUTE}sultats;;;\n" + EUROPEAN).encode("cp1252"),
+        "sep=;\n" + EUROPEAN,
+        CLEAN.replace("epoch,step,train_loss,val_loss", " Epoch ,STEP,Train Loss,VAL  LOSS"),
+        CLEAN.replace("1.125,", "1.125,NA"),
+        CLEAN.replace("0.9", "90%").replace("0.5", "5E-01"),
+        CLEAN.replace("3,3000", "epoch,step,train_loss,val_loss\n3,3000"),
+        "\n".join(",".join(f'"{cell}"' for cell in line.split(";")) for line in EUROPEAN.splitlines()),
+        JSON_LINES,
+        JSON_LINES.encode("utf-16"),
+    ],
+)
+def test_every_form_gives_the_result_of_the_clean_file(content):
+    expected = replayed(CLEAN)
+    assert (expected["val_loss"], expected.decisions[0].step) == ([0.9, 0.5, 0.75], 4000)
+    assert replayed(content) == expected
+
+
+def test_names_match_whatever_their_case_and_spacing():
+    assert replayed("Val F1\n0,5\n0,25\n", "val_F1").stop_reason.startswith("val_f1 has not improved on 0.5")
+    assert replayed("ValLoss\n1\n2\n").decisions[0].epoch == 2
+
+
+def test_a_keras_log_counts_from_0_and_may_hold_nan():
+    history = replayed(
+        "epoch,accuracy,loss,val_accuracy,val_loss\r\n0,0.5,1.0,0.5,0.9\r\n1,0.6,0.9,NA,NA\r\n2,0.6,nan,0.1,nan\r\n"
+    )
+    assert (history["epoch"], math.isnan(history["val_loss"][1]), history.decisions[0].epoch) == ([1, 2, 3], True, 3)
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (CLEAN.replace("0.5", "oops"), "line 3, column 'val_loss': 'oops' is not a number"),
+        (CLEAN + "Total,,,\n", "line 6, column 'epoch'"),
+        ("epoch;val_loss\n1;1,234\n", "line 2, column 'val_loss': the comma in '1,234' may mark decimals or thousands"),
+        ("epoch;val_loss\n1;0.5\n2;0,4\n", "line 3, column 'val_loss'.*another decimal mark"),
+        ("epoch,val_loss\n1,0,5\n", "line 2, column 3.*decimal comma"),
+        ("epoch,val_loss,val_loss\n1,2,3\n", "twice"),
+        ("epoch,val_loss,Val Loss\n1,2,3\n", "differ only in case"),
+        ("epoch,val_loss\n2,1\n1,1\n", "line 3, column 'epoch'.*go back"),
+        ("1,0.5\n2,0.4\n", "Add a header"),
+        ("", "Add a header"),
+        (JSON_LINES[:-9], r"line 6, column \d+"),
+        (JSON_LINES.replace("0.75", '"bad"'), "line 6, column 'val_loss'"),
+        ('{"a":' * 100_000, "too deeply"),
+        (b"PK\x03\x04\x14\x00", "Save it as CSV"),
+    ],
+    ids=lambda value: repr(value)[:40],
+)
+def test_what_is_ambiguous_or_no_number_is_pointed_at(content, problem):
+    with pytest.raises(ValueError, match=problem):
+        replayed(content)
+
+
+def test_a_column_of_text_is_left_out_with_a_warning():
+    with pytest.warns(hl.HooklibWarning, match="column 'note'"):
+        assert replayed("note,val_loss\nfirst,1\nsecond,2\n")["val_loss"] == [1, 2]
+
+
+def test_a_file_past_the_limit_is_refused_unread():
+    with open("huge.csv", "wb") as file:
+        file.truncate(2**33)
+    with pytest.raises(ValueError, match="larger than 512 MiB"):
+        hl.replay([], "huge.csv")

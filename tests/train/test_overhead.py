@@ -1,0 +1,121 @@
+"""What a step costs, by counting. Times are for the benchmarks."""
+
+import gc
+import sys
+import tracemalloc
+
+import pytest
+import torch
+from kit import accuracy, batches, mlp, trainer
+from torch._dynamo.testing import CompileCounter
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import hooklib as hl
+
+READS = {
+    "item",
+    "tolist",
+    "cpu",
+    "numpy",
+    "__bool__",
+    "__float__",
+    "__int__",
+    "__repr__",
+    "__format__",
+    "equal",
+    "nonzero",
+}
+
+
+def reads_in_a_step(*hooks, **options):
+    """From device to host, as the difference between a longer and a shorter epoch."""
+
+    def reads(steps):
+        found = []
+
+        class Functions(TorchFunctionMode):
+            def __torch_function__(self, function, types, args=(), kwargs=None):
+                found.extend({getattr(function, "__name__", "")} & READS)
+                return function(*args, **(kwargs or {}))
+
+        class Operators(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+                hidden.append(function is torch.ops.aten._local_scalar_dense.default)
+                return function(*args, **(kwargs or {}))
+
+        hidden, fitted, data = [], trainer(*hooks, **options), batches(steps)
+        with Functions(), Operators():
+            fitted.fit(data, data[:2], max_epochs=1)
+        return max(len(found), sum(hidden))
+
+    return (reads(24) - reads(8)) / 16
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_step_reads_nothing_from_the_device(precision):
+    hooks = (
+        hl.EMA(),
+        hl.SAM(),
+        hl.GradientNoise(0.1),
+        hl.EarlyStopping(),
+        hl.ReduceLROnPlateau(),
+        id | hl.on(hl.TrainingEvent),
+    )
+    options = {
+        "metrics": [accuracy],
+        "clip_norm": 1,
+        "accumulate": 2,
+        "scheduler": hl.Cosine(99),
+        "schedule_unit": "step",
+    }
+    assert reads_in_a_step(*hooks, precision=precision, progress=True, **options) == 0
+
+
+def test_fp16_and_skip_non_finite_each_read_once():
+    assert (reads_in_a_step(hl.SkipNonFinite()), reads_in_a_step(precision="fp16")) == (1, 1)
+
+
+def test_hooks_cause_no_recompilation_and_no_graph_break():
+    torch.compiler.reset()
+    model = torch.compile(mlp(), backend=(counter := CompileCounter()), fullgraph=True)
+    hooks = (
+        hl.EMA(),
+        hl.SAM(),
+        hl.Mixup(),
+        hl.KeepBest(),
+        hl.scale_lr(0.5),
+        hl.saving_hook,
+        id | hl.on(hl.TrainingEvent),
+    )
+    trainer(*hooks, model=model, checkpoint_dir="run", clip_norm=1).fit(batches(), batches(), max_epochs=3)
+    assert counter.frame_count == 2  # one for training and one for validation
+
+
+def test_memory_is_flat_in_steps():
+    def held(event):
+        gc.collect()
+        sizes.append(tracemalloc.get_traced_memory()[0])
+
+    sizes, clip = [], hl.TrainingDirective(gradient_clip_norm=1) | hl.on(hl.GradientsUnscaled)
+    fitted = trainer(clip, held | hl.call_every(512, unit="step"), metrics=[accuracy])
+    tracemalloc.start()
+    try:
+        fitted.fit(batches(1) * 2048, max_epochs=1)
+    finally:
+        tracemalloc.stop()
+    assert sizes[-1] - sizes[1] < 10_000
+
+
+def test_work_grows_linearly_in_rows_and_hooks():
+    def calls(rows, hooks):
+        count = [0]
+        sys.setprofile(lambda *_: count.__setitem__(0, count[0] + 1))
+        try:
+            hl.replay([hl.ReduceLROnPlateau(patience=5) for _ in range(hooks)], {"val_loss": [1.0] * rows})
+        finally:
+            sys.setprofile(None)
+        return count[0]
+
+    assert calls(1000, 1) < 10.5 * calls(100, 1)
+    assert calls(20, 100) < 10.5 * calls(20, 10)
