@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hooklib.backend.wrappers import is_sharded, whole
+from hooklib.backend.wrappers import local, whole
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
@@ -27,12 +27,12 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
 
 
 def multiply(tensors: list[Tensor], factor: Tensor | float) -> None:
-    local = [tensor.to_local() if is_sharded(tensor) else tensor for tensor in tensors]  # type: ignore[attr-defined]
+    parts = local(tensors)
     if isinstance(factor, Tensor):
-        for device in {tensor.device for tensor in local}:
-            torch._foreach_mul_([tensor for tensor in local if tensor.device == device], factor.to(device))
-    elif local:
-        torch._foreach_mul_(local, factor)
+        for device in {part.device for part in parts}:
+            torch._foreach_mul_([part for part in parts if part.device == device], factor.to(device))
+    elif parts:
+        torch._foreach_mul_(parts, factor)
 
 
 def clip(tensors: list[Tensor], max_norm: float, norm: Tensor) -> None:

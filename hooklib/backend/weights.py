@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hooklib.backend.wrappers import bare_model, is_sharded, plain_name, whole
+from hooklib.backend.wrappers import bare_model, is_sharded, local, plain_name, whole
 
 
 def state(model: Any) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def are_finite(weights: Mapping[str, Any]) -> bool:
 def assign(targets: list[Tensor], values: list[Tensor]) -> None:
     if targets:
         with torch.no_grad():
-            torch._foreach_copy_(targets, values)
+            torch._foreach_copy_(local(targets), local(values))
 
 
 @contextmanager

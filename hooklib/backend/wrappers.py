@@ -61,6 +61,11 @@ def whole(tensor: Any) -> Any:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
+def local(tensors: list[Any]) -> list[Any]:
+    """This rank's part of each tensor, sharing its memory."""
+    return [tensor.to_local() if is_sharded(tensor) else tensor for tensor in tensors]
+
+
 def sharded_modules(model: Any) -> list[Any]:
     """The modules that `fully_shard` manages."""
     return [module for module in model.modules() if hasattr(module, "set_requires_gradient_sync")]

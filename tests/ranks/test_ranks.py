@@ -50,7 +50,7 @@ def test_on_two_ranks(job, name):
 
 def test_a_killed_job_resumes_exactly_and_also_as_one_process(tmp_path):
     for kind in ("plain", "sharded"):
-        assert "SIGKILL" in torchrun(tmp_path, "killed", kind)
+        assert "Signal 9" in torchrun(tmp_path, "killed", kind)
         shutil.copytree(f"killed-{kind}", f"alone-{kind}")
         saved = hl.load_weights(f"alone-{kind}")
         start = (lambda event, saved=saved: same_weights(event.model, saved)) | hl.on(hl.ModelReady)
