@@ -96,7 +96,9 @@ def in_drytorch() -> Round:
     drytorch.remove_all_default_trackers()
     drytorch.Experiment(None, par_dir=os.getcwd()).create_run(record=False).start()
     model, loss = drytorch.Model(fresh()[0], should_compile=False), drytorch.Loss(cross_entropy, name="loss")
-    trainer = drytorch.Trainer(model, loader=Ready(BATCHES), loss=loss, learning_schema=drytorch.LearningSchema.sgd(1e-4))
+    trainer = drytorch.Trainer(
+        model, loader=Ready(BATCHES), loss=loss, learning_schema=drytorch.LearningSchema.sgd(1e-4)
+    )
     return lambda: trainer.train(1)
 
 
@@ -141,7 +143,12 @@ def main() -> None:
     rivals = {"hand-written loop, no hooks": by_hand, "the same again (noise)": by_hand}
     rivals |= {"hooklib Trainer": in_trainer, "hooklib attach, epoch hooks": attached}
     if not arguments.no_peers:
-        rivals |= {"Poutyne": in_poutyne, "Ignite": in_ignite, "drytorch, no step hooks": in_drytorch, "Lightning": in_lightning}
+        rivals |= {
+            "Poutyne": in_poutyne,
+            "Ignite": in_ignite,
+            "drytorch, no step hooks": in_drytorch,
+            "Lightning": in_lightning,
+        }
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         results = ratios({name: build() for name, build in rivals.items()}, arguments.rounds)
     show("CPU time, as a multiple of the hand-written loop's", results, STEPS, "step")

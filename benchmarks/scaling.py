@@ -38,7 +38,8 @@ def main() -> None:
             start = time.process_time()
             replay()
             seconds.append(time.process_time() - start)
-    print(f"  {'100,000 rows, loaded and replayed':42} {seconds[1] / seconds[0]:7.1f}  ({seconds[1]:.0f} s for a million)")
+    title = "100,000 rows, loaded and replayed"
+    print(f"  {title:42} {seconds[1] / seconds[0]:7.1f}  ({seconds[1]:.0f} s for a million)")
 
 
 if __name__ == "__main__":

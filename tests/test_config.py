@@ -10,8 +10,10 @@ def test_hooks_from_json():
         {"type": "EarlyStopping", "patience": 3, "priority": 1, "pipe": [{"type": "call_every", "interval": 2}]},
         {"type": "Prune", "thresholds": {"2": 0.5}, "filter_fn": {"type": "trailing_mean", "window": 2}},
         {"type": "save", "tag": "best", "pipe": [{"type": "when", "condition": {"type": "improved", "mode": "min"}}]},
-        {"type": "saving_hook", "priority": {"EpochStarted": -1}, "pipe": [{"type": "on", "event_types": "EpochStarted"}]},
-        {"type": "chain", "hooks": [{"type": "freeze", "patterns": ["a.*", "b"]}], "pipe": [{"type": "catch", "exception_types": ["OSError"]}]}
+        {"type": "saving_hook", "priority": {"EpochStarted": -1},
+         "pipe": [{"type": "on", "event_types": "EpochStarted"}]},
+        {"type": "chain", "hooks": [{"type": "freeze", "patterns": ["a.*", "b"]}],
+         "pipe": [{"type": "catch", "exception_types": ["OSError"]}]}
     ]""")
     hooks = hl.from_config([*items, ready := hl.KeepBest()])
     assert list(map(repr, hooks[:-1])) == [

@@ -123,7 +123,7 @@ class HooksCallback(HasRun, _Callback):
             self._bridge.lifecycle.settle()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._bridge and self._bridge.in_epoch and not self._bridge.fresh:  # so not a sanity check, nor trainer.validate
+        if self._bridge and self._bridge.in_epoch and not self._bridge.fresh:  # so not a sanity check
             self._bridge.hold(self._training_values(trainer))
             self._bridge.open_validation()
 

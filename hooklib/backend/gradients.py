@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -39,6 +40,17 @@ def clip(tensors: list[Tensor], max_norm: float, norm: Tensor) -> None:
     """Scale as `clip_grad_norm_` does, to the bit."""
     with torch.no_grad():
         multiply(tensors, torch.clamp(max_norm / (norm + 1e-6), max=1.0))
+
+
+def clearer(optimizer: Any) -> Callable[[Any], None]:
+    """What `zero_grad` does. Most of torch's own method goes on marking a profiler range, so it is passed by."""
+    own = type(optimizer).zero_grad is not torch.optim.Optimizer.zero_grad or "zero_grad" in vars(optimizer)
+    return operator.methodcaller("zero_grad") if own else _clear
+
+
+def _clear(optimizer: Any) -> None:
+    for group in optimizer.param_groups:
+        drop(group["params"])
 
 
 def drop(parameters: Iterable[Tensor]) -> None:

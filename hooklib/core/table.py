@@ -33,10 +33,10 @@ class Table:
         for hook, handlers in self._placed:
             earlier.setdefault(id(hook), []).append(handlers)
         placed = [(h, earlier[id(h)].pop(0) if earlier.get(id(h)) else self._place(h)) for h in hooks]
-        self.handlers = self.review([handler for _, handlers in placed for handler in handlers])
-        self._placed = placed
-        for kind in self.routes:
-            self.routes[kind] = route(self.handlers, kind)
+        handlers = self.review([handler for _, handlers in placed for handler in handlers])
+        if handlers != self.handlers:
+            self.routes.update({kind: route(handlers, kind) for kind in self.routes})
+        self.handlers, self._placed = handlers, placed
 
     def route(self, kind: type) -> Route:
         if kind not in self.routes:

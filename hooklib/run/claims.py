@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from hooklib.core.dispatch import Handler
 from hooklib.core.hooks import holders
@@ -15,11 +15,14 @@ _OWNERS: WeakValueDictionary[int, Claims] = WeakValueDictionary()
 class Claims:
     def __init__(self) -> None:
         self.lost: str | None = None  # the name of a hook that a newer run has taken
+        self._seen: WeakSet[Handler] = WeakSet()
         self._held: dict[int, tuple[Any, str]] = {}  # keeps the objects alive, and so their ids their own
 
     def take(self, handlers: Iterable[Handler]) -> None:
         """Take over and reset the objects that this run does not hold yet."""
-        for name, wrapped in _stateful(handlers):
+        new = [handler for handler in handlers if handler not in self._seen]
+        self._seen.update(new)
+        for name, wrapped in _stateful(new):
             if id(wrapped) in self._held:
                 continue
             if earlier := _OWNERS.get(id(wrapped)):

@@ -129,7 +129,9 @@ class Lifecycle:
         self.show_metrics(evolve(self.metrics, catalog=catalog))
 
     def show_metrics(self, metrics: Metrics) -> None:
-        self.metrics, self.access = metrics, evolve(self.access, metrics=metrics)
+        access = object.__new__(e.TrainingAccess)  # as `evolve` would, which is too slow for every row
+        vars(access).update(vars(self.access), metrics=metrics)
+        self.metrics, self.access = metrics, access
 
     # The course of a run
 
@@ -255,7 +257,11 @@ class Lifecycle:
     # Events
 
     def identity(self) -> e.StepIdentity:
-        return self.position.identity(self.ranks.rank, self.ranks.size)
+        at = self.position
+        return e.StepIdentity(
+            at.epoch, at.batch, at.global_batch_step, at.step, at.accumulation_index, at.accumulation_steps,
+            self.ranks.rank, self.ranks.size, at.attempts,
+        )  # fmt: skip
 
     def send(self, kind: type[E], **payload: Any) -> E:
         """Build an event, call its hooks, carry out their directives, and return it as they left it."""

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from attrs import define
 
-from hooklib.core.events import StepIdentity
-
 
 @define
 class Position:
@@ -19,16 +17,3 @@ class Position:
     in_epoch: bool = False
     cut_short: bool = False  # a limit has ended the open epoch, and a higher one may go on with it
     reported: bool = False  # whether a row has been added since the last update of this epoch
-
-    def identity(self, rank: int, world_size: int) -> StepIdentity:
-        return StepIdentity(
-            self.epoch,
-            self.batch,
-            self.global_batch_step,
-            self.step,
-            self.accumulation_index,
-            self.accumulation_steps,
-            rank,
-            world_size,
-            self.attempts,
-        )

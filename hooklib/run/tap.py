@@ -21,6 +21,8 @@ class Tap:
         self._frame: FrameType | None = None  # of the step in hand
         self._applied = self.blocked = False
         optimizer = updates.rates.optimizer
+        # A subclass that calls super().step() fires the hooks twice. The root class has a `step` too.
+        self._may_nest = sum("step" in vars(cls) for cls in type(optimizer).__mro__) > 2
         self._handles = (optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after))
 
     def remove(self) -> None:
@@ -29,41 +31,45 @@ class Tap:
         self._updates.rates.take_back(applied=False)
 
     def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        frame = sys._getframe(1)
-        if self._frame is not None and _is_inside(frame, self._frame):
-            return None  # a subclass is calling super().step()
         run = self._run
+        if self._may_nest:
+            frame = sys._getframe(1)
+            if self._frame is not None and _is_inside(frame, self._frame):
+                return None
+            self._frame = frame
         if self.blocked:
             optimizer.zero_grad()
             return None
         if run.claims.lost or not run.position.in_epoch:
             run.ensure_epoch()
-        self._frame = frame
         if (len(args) > 1 and callable(args[1])) or (kwargs and kwargs.get("closure")):
             self._applied = False
             self._updates.rates.lend()  # some optimizers read the rate before they call the closure
             if len(args) > 1:
                 return (args[0], self._after_first_call(args[1], optimizer), *args[2:]), kwargs
             return args, kwargs | {"closure": self._after_first_call(kwargs["closure"], optimizer)}
-        self._prepare(optimizer)
+        if run.scaler is None and "found_inf" not in optimizer.__dict__:
+            self._applied = self._updates.prepare()
+        else:
+            self._prepare(optimizer)
         return None
 
     def _after(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if sys._getframe(1) is self._frame:
+        if self._may_nest:
+            if sys._getframe(1) is not self._frame:
+                return
             self._frame = None
+        if not self.blocked:
             self._updates.complete(self._applied)
-            if self._run.orders.saves and self._run.has_folder:
+            if self._run.has_folder and self._run.orders.saves:
                 self._run.save_point()
 
     def _prepare(self, optimizer: Any) -> None:
-        scaler, fused_and_scaled = self._run.scaler, "found_inf" in optimizer.__dict__
-        if scaler is None and not fused_and_scaled:
-            self._applied = self._updates.prepare()
-            return
         from hooklib.backend import scalers
 
+        scaler, fused_and_scaled = self._run.scaler, hasattr(optimizer, "found_inf")
         overflowed = fused_and_scaled and scalers.unscale_for_fused(optimizer)
-        self._applied = self._updates.prepare(guard=True, overflowed=overflowed)
+        self._applied = self._updates.prepare(guard=fused_and_scaled or scaler is not None, overflowed=overflowed)
         if scaler is not None:
             scalers.hold_floor(scaler)
 

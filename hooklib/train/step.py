@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hooklib.backend import randomness, scalers, weights
+from hooklib.backend import gradients, randomness, scalers, weights
 from hooklib.core.dispatch import ask, blame
 from hooklib.core.events import BackwardCompleted, BatchCompleted, BatchPrepared, ForwardCompleted, LossComputed
 from hooklib.core.questions import StepWrapping
@@ -35,6 +35,7 @@ class Step:
         self.autocast, self.scaler = precision.autocast, precision.scaler
         self.updates, self.optimizer = run.updates[0], run.access.optimizer
         self.window = Window(accumulate, self.optimizer, scores.means, run.ranks)
+        self._zero_grad = gradients.clearer(self.optimizer)
         self.before_first_update: Callable[[Any], None] | None = None
         self._unsynchronised: Any = None  # the last batch, if its gradients have stayed on this rank
 
@@ -57,7 +58,7 @@ class Step:
         except _BatchSkipped:
             orders.skip_batch = orders.defer = False
             return
-        loss = loss.detach()
+        loss = loss.data  # detached, without a trip through the dispatcher
         window.add(loss, weight)
         scored = extras or self.scores.has_metrics
         if scored:
@@ -91,7 +92,7 @@ class Step:
                 scalers.hold_floor(scaler)
         self.window.close(drop_values=self.updates.spoiled)
         self.updates.complete(applied)
-        self._zero_grad()
+        self._zero_grad(optimizer)
 
     def _pass(self, batch: Any, inputs: Any, targets: Any, due: bool) -> Pass:
         """Forward and backward. Each pass has an autocast block of its own, which caches the cast weights."""
@@ -155,14 +156,11 @@ class Step:
                 loss, _ = self.objective.loss(*self.objective.forward(self.model, batch, inputs), batch, targets)
             (loss * 0).backward()
 
-    def _zero_grad(self) -> None:
-        self.optimizer.zero_grad()
-
     def discard(self) -> None:
         """Forget a window that an error has left open."""
         self.window.close(drop_values=True)
         self._unsynchronised = None
-        self._zero_grad()
+        self._zero_grad(self.optimizer)
 
 
 def _call_wrapper(

@@ -277,7 +277,7 @@ def test_the_version_1_checkpoint_opens_and_resumes():
 
     os.mkdir("run")
     shutil.copy(FIXTURES / "checkpoint-v1.pt", "run/checkpoint-000001-epoch2-step6.pt")  # written by fit(max_steps=6)
-    history = (resumed := build("run")).fit(batches(), batches(1), max_steps=12, resume=True)
+    history = build("run").fit(batches(), batches(1), max_steps=12, resume=True)
     (unbroken := build(None)).fit(batches(), batches(1), max_steps=6)
     expected = unbroken.fit(batches(), batches(1), max_steps=12)
     assert (history.decisions, history["val_loss"]) == (expected.decisions, pytest.approx(expected["val_loss"]))
