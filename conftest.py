@@ -1,5 +1,6 @@
 """Set-up for the tests, and for the examples in docstrings."""
 
+import contextlib
 import doctest
 import os
 import sys
@@ -7,15 +8,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 
 import hooklib as hl
 
 sys.path.insert(0, str(Path(__file__).parent / "tests"))
 os.environ.setdefault("MPLBACKEND", "agg")
 torch.set_num_threads(1)
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # the CUDA tests run without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+    settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):

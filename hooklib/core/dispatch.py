@@ -35,6 +35,12 @@ class Handler:
     def trigger(self) -> Trigger:
         return () if self.routing.passive else self.routing.trigger or (EpochCompleted,)
 
+    @property
+    def label(self) -> str:
+        """The hook's source, less the trigger, for a list by event."""
+        first, *rest = self.hook._pipeline()
+        return " | ".join([first, *(step for step in rest if not step.startswith(("on(", "around(")))])
+
     def listens_to(self, kind: type) -> bool:
         if not issubclass(kind, TrainingEvent):
             return not self.routing.passive and not self.routing.trigger

@@ -250,7 +250,8 @@ class Hook(TrainerHook):
         bound = type(self)(self.wrapped.__get__(instance), name, self.parameters)
         if getattr(instance, "decides", None) == ():
             bound.decides = ()
-        bound._source = f"{name or type(instance).__name__}.{name_of(self.wrapped)}"
+        owner, method = name or type(instance).__name__, name_of(self.wrapped)
+        bound._source = owner if method.startswith("_") else f"{owner}.{method}"
         return bound
 
     @property

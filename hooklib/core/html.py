@@ -44,6 +44,11 @@ def stack(title: str, blocks: Iterable[str]) -> Markup:
     return Markup(f'<div>{note(title)}<div style="padding-left:10px;border-left:{_LINE}">{inner}</div></div>')
 
 
+def progress(done: int, total: int | None, text: str, details: str) -> Markup:
+    bar = f'<progress value="{done}" max="{total}" style="width:16em;margin-right:1em"></progress>' if total else ""
+    return Markup(f"<div>{bar}{escape(text)}{note(joined(details.split('  '), ' | '))}</div>")
+
+
 def table(header: Iterable[object], rows: Iterable[Iterable[object]], align: str = "left") -> Markup:
     def line(tag: str, cells: Iterable[object]) -> str:
         inner = "".join(f'<{tag} style="{_CELL};text-align:{align}">{_safe(cell)}</{tag}>' for cell in cells)

@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
-from hooklib.core.events import TrainingEvent
+from hooklib.core.events import (
+    EVENTS,
+    BatchPrepared,
+    EpochStarted,
+    ForwardCompleted,
+    ModelReady,
+    TrainingEvent,
+    ValidationCompleted,
+)
 
 
 class RunScope(TrainingEvent):
@@ -54,6 +62,14 @@ SCOPES: dict[str, type[TrainingEvent]] = {
     "validation": ValidationScope,
 }
 QUESTIONS = (*SCOPES.values(), StepWrapping, MetricsKnown, RunResumed)
+_ASKED_BEFORE: dict[type, type[TrainingEvent]] = {
+    ModelReady: RunScope,
+    EpochStarted: EpochScope,
+    BatchPrepared: BatchScope,
+    ForwardCompleted: StepWrapping,
+    ValidationCompleted: ValidationScope,
+}
+IN_ORDER = tuple(kind for event in EVENTS for kind in (_ASKED_BEFORE.get(event), event) if kind)
 
 
 def title(kind: type[TrainingEvent]) -> str:

@@ -110,7 +110,7 @@ class HookRegistry:
         listing = self._own.listing()
         width = max(map(len, listing), default=0)
         lines = [
-            f"{'' if index else event:{width}}  {handler.hook!r}"
+            f"{'' if index else event:{width}}  {handler.label}"
             for event, route in listing.items()
             for index, handler in enumerate(route)
         ]
@@ -118,7 +118,7 @@ class HookRegistry:
 
     def _repr_html_(self) -> str:
         rows = [
-            (event, html.joined((html.pill(repr(handler.hook)) for handler in route), " \N{RIGHTWARDS ARROW} "))
+            (event, html.joined((html.pill(handler.label) for handler in route), " \N{RIGHTWARDS ARROW} "))
             for event, route in self._own.listing().items()
         ]
         return html.table(["event", "hooks, in running order"], rows)

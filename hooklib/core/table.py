@@ -9,7 +9,7 @@ from hooklib.core.dispatch import Handler, Route, route
 from hooklib.core.errors import suggest
 from hooklib.core.events import EVENTS, TrainingEvent
 from hooklib.core.hooks import TrainerHook
-from hooklib.core.questions import QUESTIONS, title
+from hooklib.core.questions import IN_ORDER, QUESTIONS, title
 from hooklib.core.state import Holdings
 
 
@@ -49,7 +49,7 @@ class Table:
     def listing(self) -> dict[str, Route]:
         """What runs at each event, for people to read."""
         own = [kind for handler in self.handlers for kind in handler.trigger if kind is not TrainingEvent]
-        kinds = [kind for kind in dict.fromkeys([*EVENTS, *own]) if getattr(kind, "_listed", True)]
+        kinds = [kind for kind in dict.fromkeys([*IN_ORDER, *own]) if getattr(kind, "_listed", True)]
         return {title(kind): self.route(kind) for kind in kinds if self.route(kind)}
 
     def _place(self, hook: TrainerHook) -> list[Handler]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import io
 import time
 from typing import Any
@@ -13,7 +14,7 @@ from hooklib.core.questions import MetricsKnown
 from hooklib.core.transformers import on
 from hooklib.monitors.extractor import MetricExtractor, find_metric
 from hooklib.reporting import plots
-from hooklib.reporting.reporter import Reporter, in_notebook
+from hooklib.reporting.reporter import LiveOutput, Reporter, in_notebook
 
 
 class LivePlot(Reporter):
@@ -23,7 +24,6 @@ class LivePlot(Reporter):
     LivePlot('val_loss', 'val_accuracy')
     """
 
-    _display: Any = None
     _due = 0.0
 
     def __init__(self, *metrics: str, interval: float = 1.0) -> None:
@@ -31,11 +31,12 @@ class LivePlot(Reporter):
         if not all(isinstance(metric, str) for metric in metrics):
             raise TypeError(f"LivePlot takes names, as in LivePlot('train_loss', 'val_loss'), not {metrics!r}.")
         self.metrics, self.interval = metrics, checks.number("LivePlot's interval", interval)
+        self._display = LiveOutput()
         self.parameters = {"metrics": metrics, "interval": interval}
 
     @on(ModelReady)
     def _open(self, event: ModelReady) -> None:
-        self._display, self._due = None, 0.0
+        self._display, self._due = LiveOutput(), 0.0
         if self._speaks(event) and not in_notebook():
             warn("LivePlot draws only in a notebook. Elsewhere, call history.plot() after the run.")
 
@@ -58,19 +59,15 @@ class LivePlot(Reporter):
         ready = [metric for metric in self.metrics if find_metric(metric, event.metrics)]
         if not in_notebook() or not (ready if self.metrics else event.metrics):
             return
-        from IPython.display import Image, display
         from matplotlib.figure import Figure
 
         began = time.monotonic()
         figure = Figure(figsize=(7, 3.5), layout="constrained")
         plots.draw(event.access.history, ready, figure.subplots())
         figure.savefig(picture := io.BytesIO(), format="png")
-        if self._display is None:
-            self._display = display(Image(picture.getvalue()), display_id=True)
-        else:
-            self._display.update(Image(picture.getvalue()))
+        self._display.show({"image/png": base64.b64encode(picture.getvalue()).decode(), "text/plain": repr(self)})
         now = time.monotonic()
         self._due = now + max(self.interval, 5 * (now - began))  # drawing must not crowd out training
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_display": None}
+        return {**vars(self), "_display": LiveOutput()}

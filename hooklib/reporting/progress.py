@@ -8,10 +8,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from hooklib.core import checks
+from hooklib.core import checks, html
 from hooklib.core.events import BatchCompleted, EpochStarted, ModelReady, RunCompleted, TrainingEvent
 from hooklib.core.transformers import on
-from hooklib.reporting.reporter import Reporter, in_notebook
+from hooklib.reporting.reporter import LiveOutput, Reporter, in_notebook
 from hooklib.reporting.views import number
 
 _FREE_LINES = 10  # without a terminal: this many rows, and then one for each _LINE_SECONDS that pass
@@ -81,24 +81,48 @@ class ProgressBar(Reporter):
     def _draw(self, event: TrainingEvent, loss: Mapping[str, float]) -> None:
         done, total, unit = _extent(event)
         if self._bar is None:
-            from tqdm import tqdm
-
-            self._bar = tqdm(
-                initial=done,
-                total=total,
-                unit=unit,
-                file=_stream(),
-                ncols=110 if in_notebook() else None,
-                dynamic_ncols=not in_notebook(),
-            )
-        self._bar.n, self._bar.total = done, total
-        self._bar.set_description(_epoch(event), refresh=False)
+            self._bar = (_NotebookBar if in_notebook() else _TerminalBar)(done, total, unit)
         newest_first = dict(reversed(list(event.metrics.items())))  # so that a narrow window shows validation
-        self._bar.set_postfix_str(_values({**loss, **newest_first}))
+        self._bar.show(done, total, _epoch(event), _values({**loss, **newest_first}))
         self._due = time.monotonic() + self.interval
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_bar": None}
+
+
+class _TerminalBar:
+    def __init__(self, done: int, total: int | None, unit: str) -> None:
+        from tqdm import tqdm
+
+        layout = "{l_bar}{bar:12}{r_bar}" if total else None
+        self._tqdm = tqdm(initial=done, total=total, unit=unit, bar_format=layout, file=sys.stderr, dynamic_ncols=True)
+
+    def show(self, done: int, total: int | None, title: str, values: str) -> None:
+        self._tqdm.n, self._tqdm.total = done, total
+        self._tqdm.set_description(title, refresh=False)
+        self._tqdm.set_postfix_str(values)
+
+    def close(self) -> None:
+        self._tqdm.close()
+
+
+class _NotebookBar:
+    """One output that is replaced, so it needs no widgets, and what hooks print does not break it up."""
+
+    def __init__(self, done: int, total: int | None, unit: str) -> None:
+        self._initial, self._unit, self._began = done, unit, time.monotonic()
+        self._display = LiveOutput()
+
+    def show(self, done: int, total: int | None, title: str, values: str) -> None:
+        from tqdm import tqdm
+
+        layout, elapsed = "{r_bar}" if total else None, time.monotonic() - self._began
+        meter = tqdm.format_meter(done, total, elapsed, unit=self._unit, bar_format=layout, initial=self._initial)
+        text = f"{title}  {meter.lstrip('| ')}"
+        self._display.show({"text/html": html.progress(done, total, text, values), "text/plain": f"{text}  {values}"})
+
+    def close(self) -> None:
+        """The last state stays on the page."""
 
 
 def _stream() -> Any:

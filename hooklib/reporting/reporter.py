@@ -33,6 +33,20 @@ class Reporter(TrainerHook):
         return event.identity is None or event.identity.rank == 0
 
 
+class LiveOutput:
+    """An output of a notebook cell that is replaced in place."""
+
+    _handle: Any = None
+
+    def show(self, bundle: dict[str, Any]) -> None:
+        from IPython.display import display
+
+        if self._handle is None:
+            self._handle = display(bundle, raw=True, display_id=True)
+        else:
+            self._handle.update(bundle, raw=True)
+
+
 def in_notebook() -> bool:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return getattr(shell, "kernel", None) is not None

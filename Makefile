@@ -1,0 +1,41 @@
+# Each target sets up what it needs in .venv, at the versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench gpu notebooks
+
+demo: .venv/has-demo
+	$(BIN)/python -m hooklib.demo --plot demo.png
+
+test: .venv/has-test
+	$(BIN)/pytest -q -n 2 --dist loadgroup
+
+lint: .venv/has-test .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/has-bench
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/dispatch.py
+	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/kills.py
+
+notebooks: .venv/has-test
+	$(BIN)/jupyter-execute --inplace notebooks/*.ipynb
+
+# Uses $(PYTHON) as it is and installs nothing: it needs a CUDA build of torch, with toolz, attrs, tqdm and pytest.
+gpu:
+	$(PYTHON) -m pytest -q tests/train/test_cuda.py
+	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
+
+.venv/has-torch: constraints.txt
+	$(PYTHON) -c 'import sys; sys.exit("hooklib needs Python 3.11 or later: make PYTHON=python3.11" * (sys.version_info < (3, 11)) or 0)'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt $$(grep '^torch==' constraints.txt)
+	touch $@
+
+.venv/has-%: .venv/has-torch pyproject.toml
+	$(BIN)/pip install -q -c constraints.txt -e '.[$*]'
+	touch $@
