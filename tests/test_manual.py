@@ -26,7 +26,8 @@ def test_the_examples_run(page):
 def test_the_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (path := page.parent / (target or page.name)).exists(), (page, target)
+            path = page.parent / (target or page.name)
+            assert path.exists(), (page, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]

@@ -40,11 +40,11 @@ class Improved(Condition):
         return self.monitor.record_metric_value(event) and self.monitor.is_improving()
 
     def explain(self) -> str:
-        return self.monitor.explain()
+        return self.monitor._explain()
 
     def check_name(self, event: Any) -> None:
         if self.monitor.extractor.monitor is None:
-            self.monitor.extractor.require(event)
+            self.monitor.extractor._require(event)
 
     @on(MetricsKnown)
     def _names_known(self, event: MetricsKnown) -> None:
@@ -87,7 +87,7 @@ class Plateau(Improved):
             self._cooling, monitor.bad_checks = max(self._cooling - 1, 0), 0
         if monitor.is_patient():
             return False
-        self._explanation = monitor.explain()
+        self._explanation = monitor._explain()
         self._cooling, monitor.bad_checks = self.cooldown, 0
         return True
 

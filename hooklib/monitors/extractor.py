@@ -63,8 +63,8 @@ class MetricExtractor:
 
     def extract_metric_value(self, event: Any) -> float:
         """The metric's latest value."""
-        values = self.values(event)
-        return float(values[self.require(event)])
+        values = self._values(event)
+        return float(values[self._require(event)])
 
     def get_metric_best_is(self) -> Direction | None:
         """The direction that the metric object or its name gives, if any."""
@@ -75,7 +75,7 @@ class MetricExtractor:
         self._declared: Direction | None = None
         self._searched: object = None
 
-    def values(self, event: Any) -> Mapping[str, Any]:
+    def _values(self, event: Any) -> Mapping[str, Any]:
         """The latest value of each metric."""
         if self.monitor is not None:
             computed: Mapping[str, Any] = self.monitor.computed_metrics
@@ -85,9 +85,9 @@ class MetricExtractor:
             return {**latest, **event.row}
         return latest
 
-    def find(self, event: Any) -> str | None:
+    def _find(self, event: Any) -> str | None:
         """The metric's name among those known by now. It can only change from training to validation."""
-        values = self.values(event)
+        values = self._values(event)
         catalog = values.catalog if isinstance(values, Metrics) else _NO_CATALOG
         if (self.found and is_validation(self.found)) or self._searched == (len(values), catalog):
             return self.found
@@ -101,10 +101,10 @@ class MetricExtractor:
             self._declared = direction.of_object(sources[0]) if sources else None
         return self.found
 
-    def require(self, event: Any) -> str:
-        if found := self.find(event):
+    def _require(self, event: Any) -> str:
+        if found := self._find(event):
             return found
-        values = self.values(event)
+        values = self._values(event)
         names = dict.fromkeys([*values, *(values.catalog.names if isinstance(values, Metrics) else ())])
         if self.wanted is None:
             raise MetricNotFoundError(f"{self.subject} has nothing to watch: no metric is reported.")

@@ -68,9 +68,9 @@ class MetricMonitor:
 
     def record_metric_value(self, event: Any) -> bool:
         """Check the metric, if the event brings a new value of it. Returns whether it did."""
-        before, values = self.extractor.found, self.extractor.values(event)
+        before, values = self.extractor.found, self.extractor._values(event)
         in_run = isinstance(values, Metrics)  # a run says itself when the names are all known
-        name = self.extractor.find(event) if in_run else self.extractor.require(event)
+        name = self.extractor._find(event) if in_run else self.extractor._require(event)
         if name != before and self.history:
             warn(f"{self.extractor.subject} watched {before}, and starts again on {name}, which is now reported.")
             self._forget()
@@ -94,7 +94,7 @@ class MetricMonitor:
         """Whether there have been fewer than `patience` bad checks in a row."""
         return self.bad_checks < max(self.patience, 1)
 
-    def explain(self) -> str:
+    def _explain(self) -> str:
         """How the metric stands, in words."""
         if self._improving:
             return f"{self.metric_name} improved to {self.filtered_value:.4g}"

@@ -56,7 +56,7 @@ class Prune(Watcher):
         self._judged = 0
 
     def __call__(self, event: TrainingEvent, /) -> TrainingDirective | None:
-        if self.monitor.extractor.find(event):
+        if self.monitor.extractor._find(event):
             self._check_direction()
         if not self.monitor.record_metric_value(event) or event.epoch not in self.thresholds:
             return None

@@ -44,7 +44,7 @@ class LivePlot(Reporter):
     def _check_names(self, event: MetricsKnown) -> None:
         for extractor in map(MetricExtractor, self.metrics):
             extractor.subject = "LivePlot"
-            extractor.require(event)
+            extractor._require(event)
 
     def _report(self, row: dict[str, Any], event: TrainingEvent) -> None:
         if time.monotonic() >= self._due:
