@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from inspect import Parameter, signature
 from typing import Any, TypeVar
 
 import hooklib
@@ -30,6 +30,7 @@ _BUILT_IN = """
     Constant Cosine Exponential Polynomial Step warmup rescale restart_at
 """.split()  # noqa: SIM905
 _AS_THEY_ARE = ("saving_hook", "get_last")
+_CONDITIONS = ("plateau", "improved")  # whose `**options` are a monitor's
 _EVENTS = {kind.__name__: kind for kind in EVENTS}
 _EXCEPTIONS = {
     kind.__name__: kind
@@ -111,16 +112,15 @@ def _make(item: dict[str, Any]) -> Any:
 
 def _call(name: str, factory: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     """A `*parameter` is given as a list under its own name."""
-    parameters = inspect.signature(factory).parameters
-    kinds = {parameter.kind: key for key, parameter in parameters.items()}
-    open_ended = inspect.Parameter.VAR_KEYWORD in kinds and name not in ("plateau", "improved")
-    known = [key for key in parameters if key != "options"] + (
-        list(MonitorOptions.__annotations__) if "options" in parameters else []
-    )
+    parameters: dict[str, object] = {key: value.kind for key, value in signature(factory).parameters.items()}
+    if name in _CONDITIONS:
+        del parameters["options"]
+        parameters |= dict.fromkeys(MonitorOptions.__annotations__, Parameter.KEYWORD_ONLY)
     for key in arguments:
-        if key not in known and not open_ended:
-            raise TypeError(f"{name} has no argument {key!r}. {suggest(key, known)}")
-    spread = arguments.pop(kinds.get(inspect.Parameter.VAR_POSITIONAL, ""), [])
+        if key not in parameters and Parameter.VAR_KEYWORD not in parameters.values():
+            raise TypeError(f"{name} has no argument {key!r}. {suggest(key, parameters)}")
+    starred = next((key for key, kind in parameters.items() if kind is Parameter.VAR_POSITIONAL), "")
+    spread = arguments.pop(starred, [])
     spread = spread if isinstance(spread, list) else [spread]
     if table := _NAMED_ARGUMENTS.get(name):
         spread = [_named(value, table) for value in spread]

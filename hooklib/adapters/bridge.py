@@ -131,14 +131,18 @@ class Bridge:
 class HasRun:
     """A callback whose run is made when training starts."""
 
-    _bridge: Bridge | None = None
+    _latest: Bridge | None = None
 
     @property
     def run(self) -> Run:
         """The run of the latest training."""
-        if self._bridge is None:
-            raise AttributeError("The callback has no run until training starts.")
         return self._bridge.run
 
+    @property
+    def _bridge(self) -> Bridge:
+        if self._latest is None:
+            raise AttributeError("The callback has no run until training starts.")
+        return self._latest
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_bridge": None}
+        return {**vars(self), "_latest": None}

@@ -70,23 +70,22 @@ class HooksCallback(HasRun, _Callback):
     def state_dict(self) -> dict[str, Any]:
         from hooklib.backend.checkpoints.storable import storable
 
-        state: dict[str, Any] = storable(self._bridge.state_dict()) if self._bridge else {}
+        state: dict[str, Any] = storable(self._bridge.state_dict()) if self._latest else {}
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._loaded is None and self._bridge and trainer.global_step:  # the same trainer goes on
+        if self._loaded is None and self._latest and trainer.global_step:  # the same trainer goes on
             self._loaded = self._bridge.state_dict()
         host = HOST.without(_CLIPS if trainer.gradient_clip_val else {})
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         run = Lifecycle(self.hooks, host, _optimizers(trainer), current_ranks(), model=trainer.model, scaler=scaler)
         run.saver = _Saver(run, trainer, self._keep_last)
-        self._bridge = Bridge(run, validates=trainer.enable_validation)
+        self._latest = Bridge(run, validates=trainer.enable_validation)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        assert self._bridge
         loaded, self._loaded, self._seen = self._loaded, None, dict(trainer.callback_metrics)
         self._bridge.resume(loaded, trainer.global_step)
         if _logs_at_epoch_end(pl_module):
@@ -102,19 +101,16 @@ class HooksCallback(HasRun, _Callback):
         self._steer(trainer)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        assert self._bridge
         self._bridge.start_epoch(trainer.current_epoch + 1)
         self._steer(trainer)
 
     def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
-        assert self._bridge
         if self._bridge.fresh:  # Lightning does not announce the epoch that it resumes in
             self._bridge.start_epoch(trainer.current_epoch + 1)
         self._bridge.count_batch()
         self._attempts = self._bridge.lifecycle.position.attempts
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
-        assert self._bridge
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         batches = trainer.accumulate_grad_batches  # by which Lightning has divided it
         self._bridge.complete_batch(loss if loss is None or batches == 1 else loss * batches)
@@ -123,13 +119,13 @@ class HooksCallback(HasRun, _Callback):
             self._bridge.lifecycle.settle()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._bridge and self._bridge.in_epoch and not self._bridge.fresh:  # so not a sanity check
+        if self._latest and self._bridge.in_epoch and not self._bridge.fresh:  # so not a sanity check
             self._bridge.hold(self._training_values(trainer))
             self._bridge.open_validation()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         values = {"val_loss" if name == "loss" else name: value for name, value in self._fresh_values(trainer).items()}
-        if self._bridge and self._bridge.close_validation(values, trainer.global_step):
+        if self._latest and self._bridge.close_validation(values, trainer.global_step):
             if not trainer.is_last_batch and not trainer.should_stop:  # else the epoch's means are about to follow
                 self._bridge.add_row(mid_epoch=True)
                 self._bridge.lifecycle.settle()
@@ -140,17 +136,15 @@ class HooksCallback(HasRun, _Callback):
             self._end_epoch(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        assert self._bridge
         _remove_helper(trainer)
         self._bridge.finish()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         _remove_helper(trainer)
-        if self._bridge:
+        if self._latest:
             self._bridge.lifecycle.finish(error=exception)
 
     def _end_epoch(self, trainer: Any) -> None:
-        assert self._bridge
         self._bridge.hold(self._training_values(trainer))
         self._bridge.end_epoch()
         self._bridge.lifecycle.settle()
@@ -161,7 +155,6 @@ class HooksCallback(HasRun, _Callback):
 
     def _training_values(self, trainer: Any) -> dict[str, Any]:
         """Lightning writes a validation's values once more after `on_validation_end`, so those go by name."""
-        assert self._bridge
         return {
             name: value for name, value in self._fresh_values(trainer).items() if name not in self._bridge.validated
         }

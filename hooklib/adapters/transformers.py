@@ -57,13 +57,12 @@ class HooksCallback(HasRun, TrainerCallback):
         scaler = getattr(wrapped, "scaler", None)
         run = Lifecycle(self.hooks, host, optimizers, current_ranks(), model=given["model"], scaler=scaler)
         run.saver = self._saver = _Saver()
-        self._bridge = bridge = Bridge(run, validates=args.eval_strategy != "no")
+        self._latest = bridge = Bridge(run, validates=args.eval_strategy != "no")
         bridge.resume(optimizer.param_groups[0].pop(STATE_KEY, None), state.global_step)
         self._handle = optimizer.register_state_dict_post_hook(self._add_state)
         bridge.begin(max_epochs=state.num_train_epochs, max_steps=state.max_steps)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        assert self._bridge
         self._ending = False
         self._bridge.start_epoch(int(round(state.epoch or 0, 6)) + 1)
         if self.run.stopped:  # the Trainer looks at its stop flag only after a step, so that step must do nothing
@@ -78,14 +77,14 @@ class HooksCallback(HasRun, TrainerCallback):
         self._steer(control)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        if self._bridge and self._bridge.in_epoch and "loss" in (logs or {}):
+        if self._latest and self._bridge.in_epoch and "loss" in (logs or {}):
             self._bridge.hold({name: value for name, value in logs.items() if name != "learning_rate"})
             if not control.should_evaluate:
                 self._bridge.add_row(mid_epoch=_is_mid_epoch(state))
                 self._steer(control)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
-        if self._bridge and self._bridge.lifecycle.running:
+        if self._latest and self._bridge.lifecycle.running:
             kept = {name: value for name, value in metrics.items() if not name.endswith(_TIMINGS) and name != "epoch"}
             values = {f"val_{name.removeprefix('eval_')}": value for name, value in kept.items()}
             only_set = "eval_runtime" in metrics  # of several, each has a call of its own, and the last is unmarked
@@ -97,11 +96,9 @@ class HooksCallback(HasRun, TrainerCallback):
                     self._bridge.open_validation()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        assert self._bridge
         self._bridge.lifecycle.scopes.close(ValidationScope)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        assert self._bridge
         try:
             self._bridge.finish()
         finally:
@@ -110,7 +107,6 @@ class HooksCallback(HasRun, TrainerCallback):
             warn("A hook asked for a save after the Trainer's last checkpoint. Call trainer.save_model().")
 
     def _steer(self, control: Any) -> None:
-        assert self._bridge
         run = self._bridge.lifecycle
         if control.should_evaluate:
             self._bridge.open_validation()
@@ -123,14 +119,13 @@ class HooksCallback(HasRun, TrainerCallback):
 
     def _add_state(self, optimizer: Any, state: dict[str, Any]) -> None:
         """A group's extra entries come back with the Trainer's ordinary resume."""
-        assert self._bridge
         state["param_groups"][0][STATE_KEY] = storable(self._bridge.state_dict())
 
     def _let_go(self) -> None:
         """The Trainer tells its callbacks of no exception, so an earlier training may still be open."""
         if self._handle:
             self._handle.remove()
-        if self._bridge:
+        if self._latest:
             self._bridge.lifecycle.finish("interrupted")
 
 

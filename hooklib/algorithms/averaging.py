@@ -82,7 +82,9 @@ class _Averaging(TrainerHook):
     def _to_validate(self, event: TrainingEvent) -> dict[str, Tensor]:
         return self._average
 
-    def _add(self, share: float) -> None:
+    def _add(self, share: float, event: TrainingEvent) -> None:
+        if self._model is None:  # called by hand, outside a run
+            self._set_up(event)
         starting = not self._average
         self._average = self._mixed(self._average, share)
         self.count += 1
@@ -146,7 +148,7 @@ class EMA(_Averaging):
 
     def __call__(self, event: TrainingEvent, /) -> None:
         if event.step >= self.start_step:
-            self._add(1 - self.decay)
+            self._add(1 - self.decay, event)
 
 
 class SWA(_Averaging):
@@ -170,7 +172,7 @@ class SWA(_Averaging):
 
     def __call__(self, event: TrainingEvent, /) -> None:
         if event.epoch >= self.start_epoch:
-            self._add(1 / (self.count + 1))
+            self._add(1 / (self.count + 1), event)
 
     @on(ModelReady)
     def _check_data(self, event: ModelReady) -> None:

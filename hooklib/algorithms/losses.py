@@ -56,7 +56,7 @@ class Mixup(TrainerHook):
     @priority(float("-inf"))  # before the terms that other hooks add, which are not to be mixed
     @on(LossComputed)
     def _mix_losses(self, event: LossComputed) -> LossComputed | None:
-        if self._mixed is None or self._mixed[0] != (_batch_number(event)):
+        if self._mixed is None or self._mixed[0] != _batch_number(event):
             return None
         _, share, order = self._mixed
         other = event.access.loss_fn(event.outputs, trees.mapped(lambda y: y[order], event.targets))

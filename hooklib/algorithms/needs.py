@@ -10,5 +10,6 @@ from hooklib.core.hooks import TrainerHook
 
 def need_model(hook: TrainerHook, event: TrainingEvent) -> nn.Module:
     if not isinstance(event.model, nn.Module):
-        raise ValueError(f"{hook!r} needs a torch model, and {event.access.host} has none: pass model=....")
+        where = event.access.host or "this event"
+        raise ValueError(f"{hook!r} needs a torch model, and {where} has none: pass model=model.")
     return event.model

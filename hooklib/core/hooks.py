@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Self, cast
 
 from hooklib.core import arity, html
 from hooklib.core.directives import TrainingDirective, actions, save
+from hooklib.core.pipes import Head
 from hooklib.core.references import portable
 from hooklib.core.routing import Routing, Trigger
 from hooklib.core.source import name_of, show, show_call
@@ -21,7 +22,7 @@ P = ParamSpec("P")
 __tracebackhide__ = True
 
 
-class TrainerHook(ABC):
+class TrainerHook(Head, ABC):
     """The base of all hooks. Subclass it for a hook with state, and define `__call__`.
 
     `trigger` lists the events that call it. `decides` lists the directive fields that it may set, so that
@@ -174,14 +175,14 @@ class Hook(TrainerHook):
     ) -> None:
         self._check(wrapped)
         self.wrapped = wrapped
-        self.base_hook_name = base_hook_name or getattr(wrapped, "base_hook_name", None) or name_of(wrapped)
-        inherited = wrapped.parameters if isinstance(wrapped, TrainerHook) else {}
-        self.parameters = {**inherited, **(parameters or {})}
+        inner = self._inner
+        self.base_hook_name = base_hook_name or (inner.base_hook_name if inner else name_of(wrapped))
+        self.parameters = {**(inner.parameters if inner else {}), **(parameters or {})}
         if getattr(wrapped, "__annotations__", {}).get("return", ...) in (None, "None") and type(self) is Hook:
             self.decides = ()
         self.trigger = self._routing.trigger
         if type(self) in (Hook, StaticHook):
-            self._source = base_hook_name or (repr(wrapped) if hasattr(wrapped, "bind") else name_of(wrapped))
+            self._source = base_hook_name or (repr(inner) if inner else name_of(wrapped))
             self.__doc__ = wrapped.__doc__
 
     def _check(self, wrapped: Any) -> None:

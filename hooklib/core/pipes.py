@@ -13,6 +13,10 @@ from hooklib.core.source import is_ours, show
 T = TypeVar("T")
 
 
+class Head:
+    """What stands on the left of a pipe, and so never on its right: a hook or a schedule."""
+
+
 class Pipe(ABC, Generic[T]):
     """A reusable transformer: stages that are applied from left to right."""
 
@@ -35,7 +39,7 @@ class Pipe(ABC, Generic[T]):
             return transformer
         if isinstance(transformer, Pipe):
             raise TypeError(f"{transformer!r} does not fit here: hooks and schedules each have their own.")
-        if not callable(transformer) or hasattr(transformer, "bind"):
+        if not callable(transformer) or isinstance(transformer, Head):
             raise TypeError(
                 f"The right of a pipe must be a transformer, not {show(transformer)}. "
                 "To use several hooks, put them in a list or a chain(...)."

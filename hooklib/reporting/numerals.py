@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from decimal import Decimal
 
 _MISSING = {"na", "n/a", "#n/a", "null", "none", "-", "\N{EN DASH}", "\N{EM DASH}", "\\n"}
 _OTHER = {".": ",", ",": "."}
@@ -53,11 +54,8 @@ def read(cell: str, mark: str | None) -> float | None:
             raise AmbiguousError(f"{cell!r} has another decimal mark than the {mark!r} before it. Use one throughout.")
         whole = whole.replace(other, "")
     number = f"{whole}.{fraction}" if point else whole
-    return (
-        float(f"{number}e-2")
-        if cell.endswith("%") and "e" not in number
-        else float(number) / (100 if cell.endswith("%") else 1)
-    )
+    value = float(number)
+    return float(Decimal(repr(value)) / 100) if cell.endswith("%") else value  # so that 57.3% is exactly 0.573
 
 
 def _tidied(cell: str) -> str:

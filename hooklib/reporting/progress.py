@@ -110,14 +110,14 @@ class _NotebookBar:
     """One output that is replaced, so it needs no widgets, and what hooks print does not break it up."""
 
     def __init__(self, done: int, total: int | None, unit: str) -> None:
-        self._initial, self._unit, self._began = done, unit, time.monotonic()
+        self._done, self._unit, self._began = done, unit, time.monotonic()
         self._display = LiveOutput()
 
     def show(self, done: int, total: int | None, title: str, values: str) -> None:
         from tqdm import tqdm
 
         layout, elapsed = "{r_bar}" if total else None, time.monotonic() - self._began
-        meter = tqdm.format_meter(done, total, elapsed, unit=self._unit, bar_format=layout, initial=self._initial)
+        meter = tqdm.format_meter(done, total or 0, elapsed, unit=self._unit, bar_format=layout, initial=self._done)
         text = f"{title}  {meter.lstrip('| ')}"
         self._display.show({"text/html": html.progress(done, total, text, values), "text/plain": f"{text}  {values}"})
 

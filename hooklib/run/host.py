@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from attrs import evolve, field, frozen
 
+from hooklib.core import checks
 from hooklib.core import events as e
 from hooklib.core import questions as q
 from hooklib.core.directives import ACTIONS
@@ -80,6 +81,7 @@ class Host:
                     "Give it a later trigger, as in hook | on(EpochStarted)."
                 )
             for action in handler.routing.decides or ():
+                checks.choice(f"An entry of {handler.name}.decides", action, ACTIONS)
                 for kind in handler.trigger:
                     self.check(handler.name, action, kind)
             admitted.append(handler)
@@ -87,7 +89,6 @@ class Host:
 
     def check(self, hook: str, action: str, kind: type[e.TrainingEvent]) -> None:
         """Refuse an action that comes too late, or that this loop cannot carry out."""
-        assert action in ACTIONS, f"{hook}.decides lists {action!r}, which is no field of TrainingDirective"
         in_time = _IN_TIME.get(action, e.EVENTS)
         if action == "skip_scheduler_step" and self.schedule_per_step:
             in_time = _IN_TIME["skip_optimizer_step"]

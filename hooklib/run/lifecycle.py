@@ -150,7 +150,6 @@ class Lifecycle:
         """Start, or go on. With `tap`, the optimizers' own `step` drives the updates."""
         self.claim()
         self.access = evolve(self.access, **access)
-        self._padding = []
         self._padding = self.agreement.padding(self.table.handlers) if self.agreement else []
         self.running = True
         self.registry._serve(self.table)
@@ -169,7 +168,7 @@ class Lifecycle:
         self.open_scope(q.EpochScope)
         was_stopped = self.stopped
         self.send(e.EpochStarted)
-        if self.orders.end_epoch or self.stopped > was_stopped:
+        if self.orders.end_epoch or (self.stopped and not was_stopped):
             self._leave_epoch()
             return False
         if self.replicas:
@@ -231,6 +230,7 @@ class Lifecycle:
             if running:
                 ending.complete(self, reason, error)
         finally:
+            self.registry._release(self.table)
             self.saver.close()
 
     @contextmanager

@@ -163,7 +163,7 @@ class Run:
         try:
             if run.has_folder:
                 signals.install()
-            self._prepare_loop(n)
+            self._prepare_loop()
             while position.in_epoch or (position.epoch < n and not run.stopped):
                 if position.in_epoch or run.start_epoch():
                     run.settle()
@@ -188,7 +188,7 @@ class Run:
         finally:
             signals.restore()
 
-    def _prepare_loop(self, n: int) -> None:
+    def _prepare_loop(self) -> None:
         run, position = self._run, self._run.position
         if position.in_epoch and position.reported:
             run.end_epoch()

@@ -11,7 +11,7 @@ from attrs import fields, frozen, has
 
 from hooklib.core import arity, checks
 from hooklib.core.errors import require
-from hooklib.core.pipes import Pipe
+from hooklib.core.pipes import Head, Pipe
 from hooklib.core.source import name_of, show_call
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 RateFunction = Callable[[float, int], float]
 
 
-class Schedule(ABC):
+class Schedule(Head, ABC):
     """A pure function `(base_lr, t) -> lr` that can be piped. A plain function will do where none is needed.
 
     >>> class Halving(Schedule):

@@ -107,6 +107,7 @@ class Trainer:
         )
         self._saver = None if checkpoint_dir is None else FolderSaver(run, checkpoint_dir, keep_last)
         self._paused: Bookmark | None = None
+        self._stop_cleared = False
 
     @property
     def hooks(self) -> HookRegistry:
@@ -155,13 +156,15 @@ class Trainer:
         return self._evaluator(self._evaluator.sets(loader, ""))
 
     def clear_stop(self) -> None:
-        """Let a run that a hook has stopped go on at the next `fit`."""
-        self._run.history.stop_reason = None
+        """Let a run that a hook has stopped go on at the next `fit`, also if that resumes it from a checkpoint."""
+        self._run.history.stop_reason, self._stop_cleared = None, True
 
     def _assemble(self, plan: Plan, train: Any, val: Any, resume: Resume, signals: Signals) -> Loop:
         run = self._run
         rows = Rows(run, plan, self._scores, self._evaluator, val, signals)
         loaded = open_and_resume(run, self._saver, resume)
+        if self._stop_cleared:
+            run.history.stop_reason, self._stop_cleared = None, False
         bookmark = Bookmark.of(loaded, self._scores, run) if loaded else self._paused
         plan.check_lasts(train, val, run.position)
         place = bookmark.place_in(train, run.position) if bookmark else None

@@ -224,3 +224,11 @@ def test_everything_at_once():
     assert fitted.fit(data, max_epochs=1)["step"] == [4]
     same_weights(fitted.model, reference, rtol=0, atol=2e-4)
     same_weights(ema.averaged_model(), average, rtol=0, atol=2e-4)
+
+
+def test_an_average_can_be_called_by_hand():
+    model, ema = torch.nn.Linear(1, 1, bias=False), hl.EMA(0.75)
+    for weight in (4.0, 8.0):
+        torch.nn.init.constant_(model.weight, weight)
+        ema(hl.OptimizerStepCompleted(hl.TrainingAccess(model=model), hl.StepIdentity()))
+    assert ema.averaged_model().weight.item() == 5.0

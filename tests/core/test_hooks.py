@@ -2,6 +2,7 @@ import copy
 import functools
 import gc
 import pickle
+from unittest import mock
 
 import pytest
 import toolz
@@ -251,3 +252,18 @@ def test_an_exception_passes_through_with_a_note():
 def test_a_bad_argument_fails_where_it_is_written(build, remedy):
     with pytest.raises((TypeError, ValueError), match=remedy):
         build()
+
+
+def test_a_curried_function_is_a_transformer_although_it_has_a_bind_method():
+    @toolz.curry
+    def times(count, hook):
+        return lambda value: [hook(value) for _ in range(count)]
+
+    assert (hl.Hook(echo) | times(2))("a") == ["a", "a"]
+
+
+def test_a_mock_is_a_plain_function_although_it_has_every_attribute():
+    called = mock.Mock(return_value=None)
+    hook = hl.Hook(called) | hl.call_every(2)
+    list(hl.attach([hook]).epochs(4))
+    assert (called.call_count, type(hook.base_hook_name)) == (2, str)

@@ -162,3 +162,22 @@ def test_views_escape_users_text():
     for view in (hook, hl.chain(hook), hl.HookRegistry([hook]), history):
         assert "<script>" not in view._repr_html_()
         assert "&lt;script&gt;" in view._repr_html_()
+
+
+def test_a_run_refuses_a_new_hook_only_while_it_lives():
+    registry, on_batches = hl.HookRegistry(), print | hl.on(hl.BatchPrepared)
+    with hl.attach(registry) as run, pytest.raises(ValueError, match="BatchPrepared"):
+        registry.register(on_batches)
+    registry.register(on_batches)
+    assert registry.hooks == [on_batches] == run.hooks.hooks
+
+
+def test_a_misspelt_entry_of_decides_is_refused():
+    class Stopper(hl.TrainerHook):
+        decides = ("stop",)
+
+        def __call__(self, event):
+            return hl.stop()
+
+    with pytest.raises(ValueError, match="Stopper.decides.*stop_after_step"):
+        hl.attach([Stopper()])

@@ -282,3 +282,15 @@ def test_the_version_1_checkpoint_opens_and_resumes():
     expected = unbroken.fit(batches(), batches(1), max_steps=12)
     assert (history.decisions, history["val_loss"]) == (expected.decisions, pytest.approx(expected["val_loss"]))
     same_weights(hl.load_weights("run"), unbroken.model, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("anew", [False, True])
+def test_a_cleared_stop_stays_cleared_when_the_run_resumes(tmp_path, anew):
+    def build():
+        return trainer(at_epoch(2, hl.stop("enough")), checkpoint_dir=tmp_path)
+
+    (fitted := build()).fit(batches(), max_epochs=4, resume=True)
+    fitted = build() if anew else fitted
+    fitted.clear_stop()
+    history = fitted.fit(batches(), max_epochs=4, resume=True)
+    assert (history["epoch"], history.stop_reason) == ([1, 2, 3, 4], None)
