@@ -17,6 +17,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -96,6 +97,7 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=100)
     kills, chance, exact, half_written = parser.parse_args().kills, random.Random(0), 0, 0
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "There is nothing to do")  # a timer may strike after the last save
     torch.optim.AdamW([nn.Parameter(torch.ones(1))])  # its imports are slow, and the children inherit them
     with tempfile.TemporaryDirectory() as root:
         in_a_process(unbroken := Path(root, "unbroken"))

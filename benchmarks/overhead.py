@@ -23,13 +23,13 @@ import hooklib as hl
 
 STEPS, HOOKS = 500, 10
 BATCHES = [(torch.randn(32, 64), torch.randint(10, (32,))) for _ in range(STEPS)]
+# One model for all, so that no rival is luckier than another in where its weights lie in memory.
+MODEL = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
 Round = Callable[[], object]
 
 
 def fresh() -> tuple[nn.Module, torch.optim.Optimizer]:
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
-    return model, torch.optim.SGD(model.parameters(), lr=1e-4)
+    return MODEL, torch.optim.SGD(MODEL.parameters(), lr=1e-4)
 
 
 def idle_hooks() -> list[Callable[[Any], None]]:
@@ -135,7 +135,7 @@ def in_lightning() -> Round:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=150)
     parser.add_argument("--no-peers", action="store_true")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
