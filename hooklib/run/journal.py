@@ -49,7 +49,8 @@ class Decision:
         return what + self.reason + (f" ({self.count} times, up to step {self.last_step})" if self.count > 1 else "")
 
     def __str__(self) -> str:
-        return f"epoch {self.epoch}  {self.hook}  {self.summary}"
+        step = f"  step {self.step}" if self.step else ""
+        return f"epoch {self.epoch}{step}  {self.hook}  {self.summary}"
 
 
 def describe(directive: TrainingDirective, effect: str = "") -> str:
