@@ -24,7 +24,7 @@ class SkipNonFinite(TrainerHook):
     >>> broken = [(torch.full((2, 4), torch.nan), torch.tensor([0, 1]))]
     >>> trainer = hl.Trainer(model, optimizer, loss_fn, hooks=[SkipNonFinite()], progress=False)
     >>> print(trainer.fit(train + broken, max_epochs=1).decisions[0])
-    epoch 1  SkipNonFinite  skip the update: the gradient norm is nan
+    epoch 1  step 3  SkipNonFinite  skip the update: the gradient norm is nan
     """
 
     trigger = (GradientsUnscaled,)

@@ -52,6 +52,9 @@ class Decision:
         step = f"  step {self.step}" if self.step else ""
         return f"epoch {self.epoch}{step}  {self.hook}  {self.summary}"
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
 
 def describe(directive: TrainingDirective, effect: str = "") -> str:
     """What a directive does, in words. `effect` is what it did to the rates."""

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from IPython.lib.pretty import pretty
 from kit import batches, slope_trainer, slopes, trainer
 from matplotlib.figure import Figure
 
@@ -22,6 +23,11 @@ def eventful():
         hl.EarlyStopping(patience=3),
     ]
     return hl.replay(hooks, {"val_loss": LOSSES, "=sum": [1, None, math.inf, 2, 3]})
+
+
+def test_a_decision_reads_as_a_line_with_its_step_also_in_a_notebook():
+    history = trainer(hl.stop("enough") | hl.call_every(6, unit="step")).fit(batches(4), max_epochs=9)
+    assert pretty(history.decisions) == "[epoch 2  step 6  stop  stop: enough]"
 
 
 def test_json_keeps_everything_and_is_strict():
