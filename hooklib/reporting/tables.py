@@ -94,7 +94,10 @@ def _find_header(text: str, source: str) -> tuple[str, int, list[str]]:
                 score = (familiar, numeric[index + 1], sum(map(bool, cells)), fits, -line)
                 candidates.append((score, delimiter, line, cells))
     if not candidates:
-        raise ValueError(f"{source} has no row of names with numbers below it. Add a header, such as: epoch,val_loss")
+        raise ValueError(
+            f"{source} has no row of names with numbers below it. A table needs a header, such as epoch,val_loss, "
+            "and at least one row. JSON must start the file, with no text before it."
+        )
     _, delimiter, line, cells = max(candidates, key=lambda candidate: candidate[0])
     return delimiter, line, cells
 
