@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from kit import accuracy, at_batch, at_epoch, batches, dataset, mlp, same_weights, scripted, sgd, trainer
+from kit import accuracy, at_batch, at_epoch, batches, dataset, loader, mlp, same_weights, scripted, sgd, trainer
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchmetrics.classification import MulticlassF1Score
@@ -282,6 +282,21 @@ def test_the_version_1_checkpoint_opens_and_resumes():
     expected = unbroken.fit(batches(), batches(1), max_steps=12)
     assert (history.decisions, history["val_loss"]) == (expected.decisions, pytest.approx(expected["val_loss"]))
     same_weights(hl.load_weights("run"), unbroken.model, rtol=1e-5, atol=1e-6)
+
+
+def test_the_version_1_sharded_checkpoint_opens_and_resumes():
+    def fit(**options):
+        model = mlp()
+        fitted = trainer(hl.EMA(0.5), hl.KeepBest(), model=model, optimizer=sgd(model, momentum=0.9), **options)
+        return fitted.fit(loader(32, 8), loader(), max_epochs=2, resume=bool(options)), model
+
+    # written by two ranks with fully_shard, each with half of every batch
+    shutil.copytree(FIXTURES / "checkpoint-v1.dcp", "run/checkpoint-000001-epoch1-step4.dcp")
+    with pytest.warns(hl.HooklibWarning, match="saved by 2 ranks"):
+        history, model = fit(checkpoint_dir="run")
+    expected, unbroken = fit()
+    assert history["val_loss"] == pytest.approx(expected["val_loss"])
+    same_weights(model, unbroken, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("anew", [False, True])
