@@ -3,6 +3,7 @@
 import contextlib
 import doctest
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import hooklib as hl
 sys.path.insert(0, str(Path(__file__).parent / "tests"))
 os.environ.setdefault("MPLBACKEND", "agg")
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 with contextlib.suppress(ImportError):  # the CUDA tests run without it
     from hypothesis import settings
 
