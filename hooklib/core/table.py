@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from weakref import WeakMethod
 
 from hooklib.core.chains import keyed_state
 from hooklib.core.dispatch import Handler, Route, route
@@ -16,15 +17,14 @@ from hooklib.core.state import Holdings
 class Table:
     """`routes` stays the same dict throughout, so a loop may hold on to it.
 
-    A `private` table works on pipes of its own, so that its gates count apart from every other's.
-    `review` sees the handlers before each change, and may refuse or replace them.
+    A run's table has a `review`: a method, held weakly, that sees the handlers before each change, and may refuse
+    or replace them. Such a table works on pipes of its own, so that its gates count apart from every other's.
     """
 
-    def __init__(self, private: bool = False) -> None:
+    def __init__(self, review: Callable[[list[Handler]], list[Handler]] | None = None) -> None:
         self.routes: dict[type, Route] = dict.fromkeys([*EVENTS, *QUESTIONS], ())
         self.handlers: list[Handler] = []
-        self.review: Callable[[list[Handler]], list[Handler]] = lambda handlers: handlers
-        self._private = private
+        self._review = WeakMethod(review) if review else None
         self._placed: list[tuple[TrainerHook, list[Handler]]] = []
 
     def arrange(self, hooks: Iterable[TrainerHook]) -> None:
@@ -33,7 +33,9 @@ class Table:
         for hook, handlers in self._placed:
             earlier.setdefault(id(hook), []).append(handlers)
         placed = [(h, earlier[id(h)].pop(0) if earlier.get(id(h)) else self._place(h)) for h in hooks]
-        handlers = self.review([handler for _, handlers in placed for handler in handlers])
+        handlers = [handler for _, handlers in placed for handler in handlers]
+        if self._review and (review := self._review()):
+            handlers = review(handlers)
         if handlers != self.handlers:
             self.routes.update({kind: route(handlers, kind) for kind in self.routes})
         self.handlers, self._placed = handlers, placed
@@ -53,7 +55,7 @@ class Table:
         return {title(kind): self.route(kind) for kind in kinds if self.route(kind)}
 
     def _place(self, hook: TrainerHook) -> list[Handler]:
-        return [Handler.of(part) for part in (hook._anew() if self._private else hook)._parts()]
+        return [Handler.of(part) for part in (hook._anew() if self._review else hook)._parts()]
 
 
 def check_order(handlers: list[Handler]) -> None:

@@ -62,9 +62,7 @@ def complete(run: Lifecycle, reason: CompletionReason | None, error: BaseExcepti
             run.save_point()
     finally:
         run.scopes.close(RunScope, error)
-    first = None if error else next(iter(failures), None)
-    for other in failures:
-        if other is not first:
-            warn(f"While cleaning up, {other!r} was raised {other.__notes__[-1]}.")
-    if first:
-        raise first
+    for other in failures if error else failures[1:]:
+        warn(f"While cleaning up, {other!r} was raised {other.__notes__[-1]}.")
+    if failures and not error:
+        raise failures.pop(0)  # held here, it would form a cycle with its traceback, and keep the model alive

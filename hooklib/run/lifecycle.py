@@ -6,7 +6,6 @@ begin, then for each epoch (start_epoch, updates and reports, end_epoch), then f
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
@@ -34,7 +33,7 @@ from hooklib.run.host import RATE_ACTIONS, UPDATE_ACTIONS, Host
 from hooklib.run.journal import Journal
 from hooklib.run.optimizers import Optimizers
 from hooklib.run.orders import Orders
-from hooklib.run.position import Position
+from hooklib.run.position import Position, Stopwatch
 from hooklib.run.scopes import Scopes
 from hooklib.run.signals import Signalled
 from hooklib.run.tap import Tap
@@ -59,6 +58,8 @@ class Saver:
 
 
 class Lifecycle:
+    """Once it has finished, none of its parts holds it, so dropping it frees the model and the loaders at once."""
+
     def __init__(
         self,
         hooks: Any,
@@ -68,7 +69,6 @@ class Lifecycle:
         *,
         model: Any = None,
         scaler: Any = None,
-        clip_norm: float | None = None,
         profile: bool = False,
         defaults: Iterable[TrainerHook] = (),
     ) -> None:
@@ -77,14 +77,13 @@ class Lifecycle:
         self.id = os.urandom(8).hex()
         self.position, self.orders, self.history = Position(), Orders(), History()
         self.journal, self.scopes, self.claims = Journal(self.history.decisions), Scopes(), Claims()
-        self.updates = [Updates(self, rates, clip_norm) for rates in optimizers]
+        self.seconds = Stopwatch()
         self.captures = Captures(model)
         self.replicas = Replicas(model) if ranks.size > 1 and is_module(model) else None
         self.agreement = Agreement(ranks, self.seconds) if ranks.size > 1 else None
         self.saver = Saver()
         self.has_folder = False  # of checkpoints, which the run keeps itself
         self.running = self.names_checked = False
-        self.origin = time.monotonic()
         self.epoch_began_at = 0  # the step
         self.metrics = Metrics()
         first = optimizers.first
@@ -106,22 +105,19 @@ class Lifecycle:
         self._dispatch = self.agreement.dispatch if self.agreement else dispatch
         self.host = self.limited(host)
         self.registry = hooks if isinstance(hooks, HookRegistry) else HookRegistry(hooks)
-        self.table = Table(private=True)
-        self.table.review, self.routes = self._review, self.table.routes
+        self.table = Table(self._review)
+        self.routes = self.table.routes
         self.registry._serve(self.table)
 
     @property
     def stopped(self) -> bool:
         return self.history.stop_reason is not None
 
-    def seconds(self) -> float:
-        return time.monotonic() - self.origin
-
     def limited(self, host: Host) -> Host:
         """The host, less what these optimizers rule out."""
         obstacles = {action: self.optimizers.obstacle(action) for action in (*RATE_ACTIONS, *UPDATE_ACTIONS)}
         lacks: dict[object, str] = {action: why for action, why in obstacles.items() if why}
-        if not self.updates:
+        if not self.optimizers.first:
             lacks |= dict.fromkeys(e.OPTIMIZER_EVENTS, lacks["lr_scales"])
         return evolve(host.without(lacks), schedule_per_step=any(rates.per_step for rates in self.optimizers))
 
@@ -153,7 +149,7 @@ class Lifecycle:
         self._padding = self.agreement.padding(self.table.handlers) if self.agreement else []
         self.running = True
         self.registry._serve(self.table)
-        self._taps = [Tap(updates) for updates in self.updates] if tap else []
+        self._taps = [Tap(Updates(self, rates)) for rates in self.optimizers] if tap else []
         self.open_scope(q.RunScope)
         self.send(e.ModelReady)
         self.settle()
@@ -246,13 +242,12 @@ class Lifecycle:
         self.finish()
 
     def interrupt(self, signalled: Signalled) -> NoReturn:
-        outcome = signalled.outcome()
         try:
             self.save_point()
             self.saver.save_last()
         finally:
-            self.finish(error=outcome)
-        raise outcome from None
+            self.finish(error=signalled.outcome())
+        raise signalled.outcome() from None
 
     # Events
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,9 @@ class FolderSaver(Saver):
 
     def __init__(self, run: Lifecycle, path: str | os.PathLike[str], keep_last: int | None) -> None:
         self.keep_last = None if keep_last is None else checks.whole("keep_last", keep_last, at_least=1)
-        self.run, self.folder = run, Folder(path)
-        self.loop_state: Callable[[], Any] = lambda: None
+        self.run: Lifecycle = weakref.proxy(run)
+        self.folder = Folder(path)
+        self.loop_state: Callable[[], Any] | None = None
         self._saved_at: object = None
         run.saver, run.has_folder = self, True
 
@@ -54,6 +56,7 @@ class FolderSaver(Saver):
             self.save(None)
 
     def close(self) -> None:
+        self.loop_state = None
         self.folder.close()
 
     def _moment(self) -> object:
@@ -64,7 +67,7 @@ class FolderSaver(Saver):
         ranks, state = self.run.ranks, dict[str, Any]()
 
         def build() -> dict[str, str]:
-            state.update(storable(whole_state(self.run) | {"loop": self.loop_state()}))
+            state.update(storable(whole_state(self.run) | {"loop": self.loop_state and self.loop_state()}))
             return {key: trees.fingerprint(value) for key, value in state["hooks"].items() if ranks.size > 1}
 
         digests = ranks.on_each(build)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -90,7 +89,7 @@ def _load_progress(run: Lifecycle, state: Mapping[str, Any]) -> None:
         setattr(run.history, attribute.name, getattr(history, attribute.name))
     run.journal.decisions, run.journal.repeats = history.decisions, dict(state["repeats"])
     run.id, run.epoch_began_at = state["run_id"], state["position"]["epoch_began_at"]
-    run.origin = time.monotonic() - state["seconds"]
+    run.seconds.set(state["seconds"])
     latest, stamps = {}, {}
     for number, row in enumerate(history.rows, start=1):
         for name in row:

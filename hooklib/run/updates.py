@@ -21,7 +21,7 @@ __tracebackhide__ = True
 class Updates:
     """A loop calls `prepare` when the true gradients are there, steps if told to, and calls `complete`."""
 
-    def __init__(self, run: Lifecycle, rates: Rates, clip_norm: float | None) -> None:
+    def __init__(self, run: Lifecycle, rates: Rates, clip_norm: float | None = None) -> None:
         self.run, self.rates, self.clip_norm = run, rates, clip_norm
         self.counts = rates is run.optimizers.first
         self.spoiled = False  # whether a hook skipped the last update, and its gradients were not finite
@@ -58,7 +58,7 @@ class Updates:
             position.reported = False
             if run.routes[OptimizerStepCompleted]:
                 run.send(OptimizerStepCompleted)
-        if run.replicas and len(run.updates) == 1:  # loops with several optimizers toggle parameters all the time
+        if run.replicas and len(run.optimizers.by_name) == 1:  # loops with several toggle parameters all the time
             run.replicas.follow_freezing()
 
     def _examine(self, guard: bool, overflowed: bool) -> bool:

@@ -13,7 +13,7 @@ from hooklib.backend import gradients, randomness, scalers, weights
 from hooklib.core.dispatch import ask, blame
 from hooklib.core.events import BackwardCompleted, BatchCompleted, BatchPrepared, ForwardCompleted, LossComputed
 from hooklib.core.questions import StepWrapping
-from hooklib.run.lifecycle import Lifecycle
+from hooklib.run.updates import Updates
 from hooklib.train.objective import Objective, weight_of
 from hooklib.train.precision import Precision
 from hooklib.train.scores import Scores
@@ -29,11 +29,12 @@ class _BatchSkipped(BaseException):
 
 class Step:
     def __init__(
-        self, run: Lifecycle, model: Any, objective: Objective, precision: Precision, scores: Scores, accumulate: int
+        self, updates: Updates, objective: Objective, precision: Precision, scores: Scores, accumulate: int
     ) -> None:
-        self.run, self.model, self.objective, self.scores = run, model, objective, scores
+        self.run = run = updates.run
+        self.model, self.objective, self.scores = run.model, objective, scores
         self.autocast, self.scaler = precision.autocast, precision.scaler
-        self.updates, self.optimizer = run.updates[0], run.access.optimizer
+        self.updates, self.optimizer = updates, run.access.optimizer
         self.window = Window(accumulate, self.optimizer, scores.means, run.ranks)
         self._zero_grad = gradients.clearer(self.optimizer)
         self.before_first_update: Callable[[Any], None] | None = None

@@ -24,6 +24,7 @@ from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.optimizers import Optimizers
 from hooklib.run.saving import FolderSaver, Resume, open_and_resume
 from hooklib.run.signals import Signals
+from hooklib.run.updates import Updates
 from hooklib.train import devices, parallel
 from hooklib.train.bookmark import Bookmark
 from hooklib.train.feed import Feed, check_data
@@ -84,7 +85,7 @@ class Trainer:
         self._objective, self._precision = Objective(loss_fn, step_fn), Precision(precision, self.device)
         self._accumulate = checks.whole("accumulate", accumulate, at_least=1)
         self._unit_unsaid = scheduler is not None and schedule_unit is None
-        limit = None if clip_norm is None else checks.number("clip_norm", clip_norm, "(0, inf]")
+        self._clip_norm = None if clip_norm is None else checks.number("clip_norm", clip_norm, "(0, inf]")
         if keep_last is not None:
             checks.whole("keep_last", keep_last, at_least=1)
         ranks = parallel.join(self.device)
@@ -96,7 +97,6 @@ class Trainer:
             ranks,
             model=self._network,
             scaler=self._precision.scaler,
-            clip_norm=limit,
             profile=profile,
             defaults=[ProgressBar()] if progress else [],
         )
@@ -172,19 +172,21 @@ class Trainer:
             rows.load_state_dict(bookmark.rows)
         self._paused = bookmark
         feed = Feed(train, run.ranks, self.device, place)
-        step = Step(run, self._network, self._objective, self._precision, self._scores, self._accumulate)
+        updates = Updates(run, next(iter(run.optimizers)), self._clip_norm)
+        step = Step(updates, self._objective, self._precision, self._scores, self._accumulate)
         return Loop(run, plan, feed, self._evaluator.move, step, rows, signals)
 
     def _train(self, loop: Loop) -> None:
         run, feed, step = self._run, loop.feed, loop.step
+        position, forward = run.position, self._evaluator.forward  # for `passes`, which outlives the fit
 
         def check_names(extras: Any) -> None:
             step.before_first_update = None
             loop.rows.check_names(extras)
 
         def passes() -> Iterator[Callable[[], Any]]:
-            batches = itertools.islice(feed.data, feed.length or run.position.batch)
-            return (functools.partial(self._evaluator.forward, batch) for batch in batches)
+            batches = itertools.islice(feed.data, feed.length or position.batch)
+            return (functools.partial(forward, batch) for batch in batches)
 
         if self._saver:
             self._saver.loop_state = lambda: Bookmark.here(loop).stored(self._scores)
@@ -214,6 +216,7 @@ class Trainer:
         else:
             self._paused = Bookmark.here(loop)
         finally:
+            step.before_first_update = None
             step.discard()
 
 

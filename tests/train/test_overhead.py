@@ -1,12 +1,14 @@
 """What a step costs, by counting. Times are for the benchmarks."""
 
 import gc
+import signal
 import sys
 import tracemalloc
+import weakref
 
 import pytest
 import torch
-from kit import accuracy, batches, mlp, trainer
+from kit import accuracy, batches, loader, mlp, sgd, trainer
 from torch._dynamo.testing import CompileCounter
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -105,6 +107,44 @@ def test_memory_is_flat_in_steps():
     finally:
         tracemalloc.stop()
     assert sizes[-1] - sizes[1] < 10_000
+
+
+def in_trainer(hooks, model, data):
+    options = {"checkpoint_dir": "run", "metrics": [accuracy], "progress": True, "profile": True}
+    trainer(*hooks, model=model, **options).fit(data, data, max_epochs=2, resume=True)
+
+
+def by_hand(hooks, model, data):
+    run = hl.attach(hooks, model=model, optimizer=(optimizer := sgd(model)), checkpoint_dir="run")
+    for _ in run.epochs(2):
+        optimizer.step()
+        run.report(val_loss=1.0)
+
+
+@pytest.mark.parametrize("train", [in_trainer, by_hand])
+@pytest.mark.parametrize(
+    ("ending", "raised"),
+    [
+        (id, None),
+        ((lambda: 1 / 0) | hl.on(hl.RunCompleted), ZeroDivisionError),  # as a pruned trial ends
+        (lambda: signal.raise_signal(signal.SIGINT), KeyboardInterrupt),
+    ],
+)
+def test_a_finished_run_frees_its_model_and_loader_without_the_collector(train, ending, raised):
+    """Left to it, a model holds on to GPU memory, and each persistent worker stalls the program for 5 seconds."""
+    sgd(mlp())  # the first optimizer's imports keep the frames above them alive
+    model, data, caught = mlp(), loader(), None
+    alive = [weakref.ref(model), weakref.ref(data)]
+    gc.disable()
+    try:
+        train([hl.EMA(), hl.EarlyStopping(restore_best=True), hl.saving_hook | hl.once(), ending], model, data)
+    except (ZeroDivisionError, KeyboardInterrupt) as error:
+        caught = type(error)
+    finally:
+        del model, data
+        left = [reference() for reference in alive]
+        gc.enable()
+    assert (caught, left) == (raised, [None, None])
 
 
 def test_work_grows_linearly_in_rows_and_hooks():
