@@ -27,9 +27,11 @@ class _Keeper(Watcher):
 
     def restore(self) -> None:
         """Put the best weights and buffers back into the model."""
-        if self._weights is None or self._model is None:
+        if self._weights is None:
             cause = "it has seen no finite value in a run" if self.restore_best else "pass restore_best=True"
             raise ValueError(f"{self.base_hook_name} has no weights to restore: {cause}.")
+        if self._model is None:
+            raise ValueError(f"{self.base_hook_name} has weights but no model for them. Resume its run first.")
         from hooklib.backend import weights
 
         weights.load(self._model, self._weights)

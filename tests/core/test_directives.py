@@ -170,3 +170,14 @@ def test_a_loader_that_raises_is_rolled_back():
     with pytest.raises(RuntimeError, match="no"):
         hl.apply_training_directive(optimizer, directive, scheduler)
     assert (scheduler.gamma, optimizer.param_groups[0]["lr"]) == (0.5, 0.1)
+
+
+@pytest.mark.parametrize(("first", "second"), [("head", "head"), ("all", "head"), ("head", "all")])
+def test_two_values_conflict_only_where_their_groups_meet(first, second):
+    def setting(group, lr):
+        return hl.TrainingDirective(parameter_group_updates={group: {"lr": lr}})
+
+    with pytest.raises(hl.DirectiveConflictError, match="group 'head'"):
+        hl.merge(setting(first, 0.1), setting(second, 0.2))
+    apart = hl.merge(setting("head", 0.1), setting("body", 0.2))
+    assert apart.parameter_group_updates == {"head": {"lr": 0.1}, "body": {"lr": 0.2}}

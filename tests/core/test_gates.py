@@ -95,3 +95,8 @@ def test_a_counter_needs_an_event():
         (print | hl.call_every(2, unit="epoch"))(0.5)
     with pytest.raises(TypeError, match="reads an event"):
         (print | hl.after(step=1))(0.5)
+
+
+def test_an_event_without_an_identity_is_counted_by_calls():
+    hook = (lambda event: "called") | hl.call_every(2)
+    assert [hook(hl.EpochCompleted(hl.TrainingAccess())) for _ in range(4)] == [None, "called"] * 2

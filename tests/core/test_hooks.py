@@ -267,3 +267,15 @@ def test_a_mock_is_a_plain_function_although_it_has_every_attribute():
     hook = hl.Hook(called) | hl.call_every(2)
     list(hl.attach([hook]).epochs(4))
     assert (called.call_count, type(hook.base_hook_name)) == (2, str)
+
+
+def test_a_function_outside_a_class_may_call_its_event_self():
+    assert (hl.Hook(lambda self: self + 1) | hl.once())(1) == 2
+    with pytest.raises(TypeError, match="one argument"):
+        hl.Hook(lambda self, event: None)
+
+
+def test_a_chain_takes_a_new_name_only_from_named():
+    twins = hl.chain(repr, repr)
+    assert (twins | hl.once()).base_hook_name == twins.base_hook_name
+    assert (twins | hl.named("pair")).base_hook_name == "pair"

@@ -181,3 +181,14 @@ def test_a_misspelt_entry_of_decides_is_refused():
 
     with pytest.raises(ValueError, match="Stopper.decides.*stop_after_step"):
         hl.attach([Stopper()])
+
+
+def test_a_method_is_removed_as_itself_and_leaves_its_siblings():
+    class Log:
+        def one(self, event): ...
+
+        def two(self, event): ...
+
+    log = Log()
+    (registry := hl.HookRegistry([log.one, log.two])).remove(log.one)
+    assert (log.one in registry, log.two in registry) == (False, True)

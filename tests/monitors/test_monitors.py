@@ -279,3 +279,15 @@ def test_one_condition_can_serve_two_hooks():
 def test_bad_arguments(build, remedy):
     with pytest.raises((TypeError, ValueError), match=remedy):
         build()
+
+
+def test_prune_refuses_an_unknown_metric_at_the_first_report():
+    with pytest.raises(hl.MetricNotFoundError, match="val_los"), hl.attach([hl.Prune({9: 0.5}, "val_los")]) as run:
+        run.report(val_loss=1)
+
+
+def test_loaded_best_weights_need_a_run_to_be_restored_into():
+    trainer(hook := hl.KeepBest()).fit(batches(), batches(), max_epochs=1)
+    (loaded := hl.KeepBest()).load_state_dict(hook.state_dict())
+    with pytest.raises(ValueError, match="no model for them"):
+        loaded.restore()

@@ -196,6 +196,14 @@ def uneven_batches_do_not_hang():
 
 
 @scenario
+def ranks_with_unequal_batch_sizes_equal_one_process():
+    whole_batches = batches(3, size=8)
+    share = [slice(0, 2), slice(2, 8)][RANK]
+    trainer(model=(model := mlp())).fit([(x[share], y[share]) for x, y in whole_batches], max_epochs=1)
+    same_weights(model, one_process(whole_batches, mlp()), **CLOSE)
+
+
+@scenario
 def a_hook_that_raises_on_one_rank_raises_on_both():
     with pytest.raises(ZeroDivisionError):
         trainer(at_attempt(2, lambda: 1 / 0) | on_rank(1)).fit(loader(), max_epochs=9)

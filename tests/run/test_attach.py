@@ -307,3 +307,23 @@ def test_replaying_a_runs_history_gives_that_runs_decisions(values, patience, ev
     replayed = hl.replay(hooks, history, lr=0.1)
     assert (replayed.decisions, replayed.stop_reason, replayed.notes) == (history.decisions, history.stop_reason, [])
     assert replayed["lr"] == history["lr"]
+
+
+def test_an_emitted_forward_pass_carries_the_captures():
+    model, (inputs, _) = mlp(), batches()[0]
+    with hl.attach([id | hl.capture("0")], model=model, emits=[hl.ForwardCompleted]) as run:
+        event, _ = run.emit(hl.ForwardCompleted, outputs=model(inputs))
+    assert torch.equal(event.captures["0"], model[0](inputs))
+
+
+def test_a_disabled_scaler_counts_as_none():
+    hook, seen = recorder(hl.ModelReady, read=lambda event: event.access.scaler)
+    hl.attach([hook], optimizer=sgd(mlp()), scaler=torch.amp.GradScaler("cpu", enabled=False)).close()
+    assert seen == [None]
+
+
+def test_a_path_resumes_without_a_folder_of_its_own():
+    trainer(checkpoint_dir="run").fit(batches(), max_epochs=2)
+    model = mlp(seed=5)
+    assert list(hl.attach([], model=model, optimizer=sgd(model), resume="run").epochs(3)) == [3]
+    same_weights(model, hl.load_weights("run"))

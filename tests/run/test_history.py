@@ -1,7 +1,9 @@
 import json
 import math
+import time
 from pathlib import Path
 
+import attrs
 import pandas as pd
 import pytest
 from IPython.lib.pretty import pretty
@@ -99,9 +101,10 @@ def test_a_directive_on_every_step_does_not_grow_the_journal():
 
 
 def test_profile_counts_each_hooks_calls():
+    start = time.perf_counter()
     history = trainer(repr, id | hl.on(hl.BatchCompleted), profile=True).fit(batches(4), max_epochs=2)
     assert {name: timing.calls for name, timing in history.timings.items()} == {"repr": 2, "id": 8}
-    assert history.timings["repr"].seconds > 0
+    assert 0 < history.timings["repr"].seconds < time.perf_counter() - start
 
 
 @pytest.mark.parametrize(
@@ -139,3 +142,10 @@ def test_replay_says_when_values_come_from_a_run_without_the_change():
 def test_what_replay_refuses(hooks, source, problem):
     with pytest.raises((TypeError, ValueError), match=problem):
         hl.replay(hooks, source)
+
+
+def test_a_hook_can_take_a_value_out_of_the_row():
+    drop = (lambda event: attrs.evolve(event, row={"a": event.row["a"]})) | hl.on(hl.MetricsReported)
+    with hl.attach([drop]) as run:
+        run.report(a=1, b=2)
+    assert run.history.columns == ["epoch", "step", "a"]

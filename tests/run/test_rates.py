@@ -181,3 +181,15 @@ def test_what_is_refused():
     optimizer.step(), scheduler.step()
     with pytest.raises(ValueError, match="already moved"):
         hl.attach([hl.restart_schedule()], optimizer=optimizer, scheduler=scheduler).report(loss=1)
+
+
+def test_a_cut_can_name_all_groups_of_one_optimizer():
+    optimizers = {name: torch.optim.SGD([{"params": Slope().w} for _ in range(2)], lr=1.0) for name in "gd"}
+    with hl.attach([hl.scale_lr(0.5, group="d/all")], optimizer=optimizers) as run:
+        run.report(loss=1)
+        assert run.lr == [1, 1, 0.5, 0.5]
+
+
+def test_an_epoch_without_an_update_shows_the_rate_as_it_stands():
+    skip = hl.skip_step() | hl.on(hl.GradientsUnscaled) | hl.after(epoch=1)
+    assert slope_trainer(skip, hl.scale_lr(0.5)).fit(slopes(1), max_epochs=3)["lr"] == [1, 0.5, 0.25]

@@ -309,3 +309,36 @@ def test_a_cleared_stop_stays_cleared_when_the_run_resumes(tmp_path, anew):
     fitted.clear_stop()
     history = fitted.fit(batches(), max_epochs=4, resume=True)
     assert (history["epoch"], history.stop_reason) == ([1, 2, 3, 4], None)
+
+
+def test_a_part_in_eval_mode_resumes_in_eval_mode():
+    (model := mlp(norm=True))[1].eval()
+    trainer(model=model, checkpoint_dir="run").fit(batches(), max_epochs=1)
+    trainer(model=(resumed := mlp(norm=True)), checkpoint_dir="run").fit(batches(), max_epochs=2, resume=True)
+    assert (resumed[0].training, resumed[1].training, resumed[1].num_batches_tracked) == (True, False, 0)
+
+
+def test_a_repeated_sigterm_still_finishes_the_window():
+    with pytest.raises(SystemExit):
+        trainer(*[signalling(signal.SIGTERM, 1)] * 2, accumulate=2, checkpoint_dir="run").fit(batches(), max_epochs=1)
+    assert os.listdir("run") == ["checkpoint-000001-epoch1-step1.pt"]
+
+
+def test_a_save_at_run_completed_is_written():
+    fitted = trainer(hl.save("final") | hl.on(hl.RunCompleted), checkpoint_dir="run")
+    fitted.fit(batches(), max_epochs=1)
+    same_weights(hl.load_weights("run", tag="final"), fitted.model)
+
+
+def test_a_stream_that_had_run_out_is_not_read_again():
+    class Stream:
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return iter(batches())
+
+    fitted, stream = trainer(), Stream()
+    with pytest.raises(ZeroDivisionError):
+        fitted.fit(stream, (1 / zero for zero in [0]), max_epochs=1)  # it fails in validation
+    assert (fitted.fit(stream, batches(), max_epochs=1)["step"], stream.passes) == ([4], 1)

@@ -282,3 +282,37 @@ def test_in_a_terminal_progress_is_one_bar_throttled_by_time(monkeypatch, interv
     trainer(hl.ProgressBar(interval), progress=True).fit(batches(10), max_epochs=2)
     assert terminal.getvalue().count("\r") in draws
     assert (terminal.getvalue().count("\n"), "20/20" in terminal.getvalue()) == (1, True)
+
+
+def test_set_epoch_counts_from_0_as_in_a_hand_written_loop():
+    class Data(list):
+        set_epoch = (told := []).append
+
+    trainer().fit(Data(batches()), max_epochs=2)
+    assert Data.told == [0, 1]
+
+
+def test_values_beside_the_loss_are_weighted_by_batch_size():
+    def loss_fn(outputs, targets):
+        return {"loss": cross_entropy(outputs, targets), "size": len(targets)}
+
+    assert trainer(loss_fn=loss_fn).fit(loader(10, 8), max_epochs=1)["train_size"] == [(8 * 8 + 2 * 2) / 10]
+
+
+def test_what_would_fail_later_is_refused_before_any_update():
+    with pytest.raises(TypeError, match=r"The metric 'half'.*f\(outputs, targets\)"):
+        trainer(metrics={"half": lambda outputs: 0.5})
+    with pytest.raises(ValueError, match="second validation"):
+        (fitted := trainer()).fit(batches(), iter(batches()), max_steps=4, validate_every=2, validate_unit="step")
+    same_weights(fitted.model, mlp())
+
+
+def test_a_stop_at_a_row_without_validation_is_validated_before_the_epoch_ends():
+    hook, seen = recorder(hl.EpochCompleted, read=lambda event: "val_loss" in event.metrics)
+    trainer(hl.stop() | hl.on(hl.MetricsReported), hook).fit(batches(), batches(), max_epochs=9, validate_every=5)
+    assert seen == [True]
+
+
+def test_the_first_stop_gives_the_reason():
+    history = trainer(hl.stop("first") | hl.on(hl.BatchCompleted), hl.stop("second")).fit(batches(), max_epochs=2)
+    assert history.stop_reason == "first"
