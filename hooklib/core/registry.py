@@ -129,10 +129,6 @@ class HookRegistry:
         self._tables.add(table)
         self._newest = table
 
-    def _release(self, table: Table) -> None:
-        """A run that has ended has no say over later changes."""
-        self._tables.discard(table)
-
     def _arrange(self, hooks: list[TrainerHook]) -> None:
         try:
             for table in list(self._tables):

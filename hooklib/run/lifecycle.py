@@ -83,7 +83,7 @@ class Lifecycle:
         self.agreement = Agreement(ranks, self.seconds) if ranks.size > 1 else None
         self.saver = Saver()
         self.has_folder = False  # of checkpoints, which the run keeps itself
-        self.running = self.names_checked = False
+        self.running = self.names_checked = self._ended = False
         self.epoch_began_at = 0  # the step
         self.metrics = Metrics()
         first = optimizers.first
@@ -138,6 +138,7 @@ class Lifecycle:
             if (earlier := _LIVE.get(rates.optimizer, lambda: None)()) and earlier is not self:
                 earlier.finish("interrupted")
             _LIVE[rates.optimizer] = ref(self)
+        self._ended = False
         self.registry._serve(self.table)
         check_order(self.table.handlers)
         self.claims.take(self.table.handlers)
@@ -226,7 +227,7 @@ class Lifecycle:
             if running:
                 ending.complete(self, reason, error)
         finally:
-            self.registry._release(self.table)
+            self._ended = True
             self.saver.close()
 
     @contextmanager
@@ -294,6 +295,8 @@ class Lifecycle:
         self.scopes.close(q.EpochScope)
 
     def _review(self, handlers: list[Handler]) -> list[Handler]:
+        if self._ended:  # it has no say over later changes, until it goes on
+            return handlers
         taken = {handler.name for handler in handlers}  # a user's own hook replaces a default of its name
         handlers = self.host.admit(handlers + [handler for handler in self._defaults if handler.name not in taken])
         names = {name for handler in handlers for name in handler.routing.captures}

@@ -172,6 +172,29 @@ def test_a_run_refuses_a_new_hook_only_while_it_lives():
     assert registry.hooks == [on_batches] == run.hooks.hooks
 
 
+@pytest.mark.parametrize("dropped", [False, True])
+def test_the_state_follows_the_hooks_after_a_run_has_ended(dropped):
+    registry = hl.HookRegistry([first := hl.EarlyStopping("a", mode="min")])
+    with hl.attach(registry) as run:
+        run.report(a=1.0)
+    if dropped:
+        del run
+    registry.register(hl.EarlyStopping("b", mode="min"))
+    assert list(registry.state_dict()) == ["EarlyStopping(a)", "EarlyStopping(b)"]
+    registry.remove(first)
+    assert list(registry.state_dict()) == ["EarlyStopping(b)"]
+
+
+def test_a_hook_added_between_two_fits_is_checked_by_the_second():
+    (fitted := trainer()).fit(batches(), max_epochs=1)
+    fitted.hooks.register(needs_validation := print | hl.on(hl.ValidationCompleted))
+    with pytest.raises(ValueError, match="ValidationCompleted"):
+        fitted.fit(batches(), max_epochs=2)
+    fitted.hooks.remove(needs_validation)
+    fitted.hooks.register(hl.stop("added"))
+    assert fitted.fit(batches(), max_epochs=9).stop_reason == "added"
+
+
 def test_a_misspelt_entry_of_decides_is_refused():
     class Stopper(hl.TrainerHook):
         decides = ("stop",)
