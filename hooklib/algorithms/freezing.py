@@ -34,7 +34,7 @@ class _Switch(TrainerHook):
         return matching
 
     @on(ModelReady)
-    def check_patterns(self, event: ModelReady) -> None:
+    def _check_patterns(self, event: ModelReady) -> None:
         self._matching(event)
 
 

@@ -248,7 +248,7 @@ class Lifecycle:
             self.saver.save_last()
         finally:
             self.finish(error=signalled.outcome())
-        raise signalled.outcome() from None
+        raise signalled.outcome() from None  # kept in a variable, it would form a cycle with its traceback
 
     # Events
 

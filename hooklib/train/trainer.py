@@ -216,7 +216,7 @@ class Trainer:
         else:
             self._paused = Bookmark.here(loop)
         finally:
-            step.before_first_update = None
+            step.before_first_update = None  # it holds the step, and the cycle would keep the model alive
             step.discard()
 
 
