@@ -37,7 +37,8 @@ def test_the_demo():
     command = [sys.executable, "-m", "hooklib.demo"]
     output = subprocess.run([*command, "--plot", "demo.png"], capture_output=True, text=True, check=True).stdout
     assert float(re.search(r"Test accuracy: ([\d.]+)%", output)[1]) >= 95
-    assert re.search(r"step \d+  ReduceLROnPlateau  lr .*step \d+  EarlyStopping  stop", output, re.DOTALL)
+    at = r"epoch \d+  step \d+"
+    assert re.search(rf"{at}  ReduceLROnPlateau  lr .*{at}  EarlyStopping  stop", output, re.DOTALL)
     assert Path("demo.png").read_bytes().startswith(b"\x89PNG")
     assert "--epochs" in subprocess.run([*command, "--help"], capture_output=True, text=True, check=True).stdout
 
