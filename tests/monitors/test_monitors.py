@@ -136,6 +136,12 @@ def test_which_direction(name, direction):
     assert hl.MetricExtractor(name).get_metric_best_is() == direction
 
 
+def test_an_objects_direction_beats_its_name_and_yields_to_an_explicit_one():
+    metric = SimpleNamespace(name="loss", higher_is_better=True)
+    assert fed(hl.MetricMonitor(metric), [1, 2], "loss").best_value == 2
+    assert fed(hl.MetricMonitor(metric, best_is="lower"), [1, 2], "loss").best_value == 1
+
+
 def test_a_guessed_direction_is_named():
     with pytest.warns(hl.HooklibWarning, match="guesses that higher is better for score"):
         assert fed(hl.MetricMonitor("score"), [1, 1, nan, 2, 1.5], "score").best_value == 2

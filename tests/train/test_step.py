@@ -49,6 +49,20 @@ def test_events_come_in_the_stated_order():
     )
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_gradients_are_said_to_be_scaled_in_fp16_alone(precision):
+    hook, seen = recorder(hl.BackwardCompleted, read=lambda event: event.gradients_are_scaled)
+    trainer(hook, precision=precision).fit(batches(4), max_epochs=1)
+    assert seen == [precision == "fp16"] * 4
+
+
+@pytest.mark.parametrize(("kind", "expected"), [(list, [False, True]), (iter, [False, False])])
+def test_the_last_batch_is_marked_if_the_data_has_a_length(kind, expected):
+    hook, seen = recorder(hl.BatchPrepared, read=lambda event: event.metadata["is_last"])
+    trainer(hook).fit(kind(batches(2)), max_epochs=1)
+    assert seen == expected
+
+
 def test_payloads():
     hook, seen = recorder(hl.TrainingEvent, read=lambda event: event)
     fitted = slope_trainer(hook, accumulate=2, clip_norm=1, scheduler=hl.Exponential(0.5), schedule_unit="step")
