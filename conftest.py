@@ -12,7 +12,7 @@ import torch
 
 import hooklib as hl
 
-sys.path.insert(0, str(Path(__file__).parent / "tests"))
+sys.path[:0] = [str(Path(__file__).parent / folder) for folder in ("tests", "tests/adapters")]
 os.environ.setdefault("MPLBACKEND", "agg")
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored

@@ -78,6 +78,39 @@ def test_fp16_and_skip_non_finite_each_read_once():
     assert (reads_in_a_step(hl.SkipNonFinite()), reads_in_a_step(precision="fp16")) == (1, 1)
 
 
+def library_calls_in_a_step(prepare):
+    def calls(steps):
+        def count(frame, kind, _):
+            found.append(kind == "call" and frame.f_globals.get("__name__", "").startswith("hooklib"))
+
+        found, train = [], prepare(batches(1) * steps)
+        sys.setprofile(count)
+        try:
+            train()
+        finally:
+            sys.setprofile(None)
+        return sum(found)
+
+    calls(1)  # imports and caches
+    return (calls(120) - calls(20)) / 100
+
+
+def test_a_step_of_the_trainer_with_one_hook_makes_24_library_calls_at_most():
+    def prepare(data):
+        fitted = trainer((lambda event: None) | hl.on(hl.OptimizerStepCompleted))
+        return lambda: fitted.fit(data, max_epochs=1)
+
+    assert 0 < library_calls_in_a_step(prepare) <= 24
+
+
+def test_a_step_of_your_own_loop_makes_6_library_calls_at_most():
+    def prepare(data):
+        hl.attach([], optimizer=(optimizer := sgd(mlp())))
+        return lambda: [optimizer.step() for _ in data]
+
+    assert 0 < library_calls_in_a_step(prepare) <= 6
+
+
 def test_hooks_cause_no_recompilation_and_no_graph_break():
     torch.compiler.reset()
     model = torch.compile(mlp(), backend=(counter := CompileCounter()), fullgraph=True)

@@ -1,0 +1,95 @@
+"""What 0.1.0 wrote still opens, and does what it did there."""
+
+import copy
+import json
+import pickle
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import hosts
+import pytest
+import samples
+import torch
+
+import hooklib as hl
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "0.1.0"
+BEHAVIOUR = json.loads((FIXTURES / "behaviour.json").read_text())
+with zipfile.ZipFile(FIXTURES / "pickles.zip") as archive:
+    PICKLES = {name: archive.read(name) for name in archive.namelist()}
+COPIES = {"as it is": lambda sample: sample, "stored again": lambda sample: pickle.loads(pickle.dumps(sample))}
+HOSTS = {
+    "in_lightning": lambda folder: torch.load(folder / "own.ckpt")["callbacks"]["HooksCallback"],
+    "in_transformers": lambda folder: torch.load(folder / "checkpoint-6/optimizer.pt")["param_groups"][0]["hooklib"],
+    "in_ignite": lambda folder: torch.load(next(folder.glob("checkpoint*.pt")))["trainer"]["hooklib"],
+}
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning",
+    "ignore::FutureWarning",
+    "error::hooklib.HooklibWarning",
+    "ignore:fail raised OSError",
+    "ignore:LivePlot draws only in a notebook",
+)
+
+
+def as_in_the_release(name):
+    """Exactly, but for the rounding of another processor."""
+    seen = BEHAVIOUR[name]
+    return seen | {key: pytest.approx(value, rel=1e-3, abs=1e-4) for key, value in seen.items() if type(value) is float}
+
+
+@pytest.mark.parametrize("way", COPIES)
+@pytest.mark.parametrize("name", PICKLES)
+def test_a_pickle_opens_and_behaves_as_it_did(name, way):
+    sample = COPIES[way](pickle.loads(PICKLES[name]))
+    assert samples.behaviour(name.partition("/")[0], sample, "run") == as_in_the_release(name)
+
+
+@pytest.mark.parametrize("build", samples.KINDS, ids=lambda build: build.__name__)
+def test_the_same_source_builds_what_behaves_as_it_did(build):
+    for number, (name, sample) in enumerate(build().items()):
+        seen = samples.behaviour(build.__name__, copy.deepcopy(sample), f"run{number}")
+        assert seen == as_in_the_release(f"{build.__name__}/{name}"), name
+
+
+@pytest.mark.parametrize("name", ["transformers_and_conditions/one", "hooks/saving_hook", "values/History"])
+def test_a_pickle_opens_in_a_process_that_has_imported_nothing(name):
+    script = "import pickle, sys; print(repr(pickle.load(sys.stdin.buffer)))"
+    result = subprocess.run([sys.executable, "-c", script], input=PICKLES[name], capture_output=True, check=True)
+    assert result.stdout.decode().strip("\n") == repr(pickle.loads(PICKLES[name]))
+
+
+def test_a_mid_epoch_checkpoint_with_every_stateful_hook_resumes():
+    fitted, fit = samples.with_every_stateful_hook("run")
+    history = fit(resume=FIXTURES / "mid-epoch.pt")
+    assert samples.flat(samples.outcome_of(history, fitted.model)) == as_in_the_release("mid-epoch")
+    assert hl.History.load("run/logs/rows.csv").rows == history.rows
+
+
+def test_a_checkpoint_is_written_with_the_keys_of_version_1():
+    samples.with_every_stateful_hook("run")[1]()
+    written = torch.load(next(Path("run").glob("mid-*")))
+    assert samples.keys_of(written) == samples.keys_of(torch.load(FIXTURES / "mid-epoch.pt"))
+
+
+@pytest.mark.parametrize("name", HOSTS)
+def test_the_hooks_state_in_a_hosts_checkpoint_resumes(name):
+    shutil.copytree(FIXTURES / name, "run")
+    resumed = samples.host_job("run", 9, resume=True)
+    unbroken = samples.host_job("unbroken", 9)
+    history = getattr(hosts, name)(resumed)
+    expected = getattr(hosts, name)(unbroken)
+    assert history.decisions == expected.decisions
+    assert history["val_loss"] == samples.VALUES[:8]
+    assert history["lr"] == pytest.approx(expected["lr"])
+    assert resumed.model.w.item() == pytest.approx(unbroken.model.w.item())
+
+
+@pytest.mark.parametrize("name", HOSTS)
+def test_a_hosts_checkpoint_is_written_with_the_keys_of_version_1(name):
+    getattr(hosts, name)(samples.host_job("run", 3))
+    assert samples.keys_of(HOSTS[name](Path("run"))) == samples.keys_of(HOSTS[name](FIXTURES / name))
