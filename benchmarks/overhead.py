@@ -52,14 +52,14 @@ def by_hand() -> Round:
     return lambda: one_epoch(model, optimizer)
 
 
-def in_trainer() -> Round:
+def in_trainer(hl: Any = hl) -> Round:
     hooks = [hook | hl.on(hl.OptimizerStepCompleted) for hook in idle_hooks()]
     trainer = hl.Trainer(*fresh(), cross_entropy, hooks=hooks, progress=False, device="cpu")
     epochs = itertools.count(1)
     return lambda: trainer.fit(BATCHES, max_epochs=next(epochs))
 
 
-def attached() -> Round:
+def attached(hl: Any = hl) -> Round:
     model, optimizer = fresh()
     run = hl.attach(idle_hooks(), model=model, optimizer=optimizer)
     return lambda: run.report(train_loss=one_epoch(model, optimizer))

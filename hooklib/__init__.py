@@ -3,9 +3,10 @@
 import importlib as _importlib
 import typing as _typing
 
+from hooklib import old_pickles as _old_pickles
 from hooklib import schedules
-from hooklib.core.chains import chain
-from hooklib.core.composition import Transformer, transformer
+from hooklib.backend.param_groups import apply_training_directive
+from hooklib.core.access import StepIdentity, TrainingAccess
 from hooklib.core.directives import TrainingDirective, merge, restart_schedule, save, scale_lr, skip_step, stop
 from hooklib.core.errors import CheckpointError, DirectiveConflictError, HooklibWarning, MetricNotFoundError
 from hooklib.core.events import (
@@ -20,24 +21,26 @@ from hooklib.core.events import (
     GradientsClipped,
     GradientsUnscaled,
     LossComputed,
+    MetricsKnown,
     MetricsReported,
     ModelReady,
     OptimizerStepCompleted,
     OptimizerStepStarting,
     RunCompleted,
-    StepIdentity,
-    TrainingAccess,
+    RunResumed,
     TrainingEvent,
     ValidationCompleted,
 )
-from hooklib.core.gates import after, once, until, when
-from hooklib.core.hooks import Hook, StaticHook, TrainerHook, saving_hook, static_hook_class
-from hooklib.core.param_groups import apply_training_directive
-from hooklib.core.payload import around, map_batch, map_loss, wrap_step
-from hooklib.core.periodic import CallEvery, call_every
+from hooklib.core.hooks.builders import chain, saving_hook, static_hook_class, transformer
+from hooklib.core.hooks.hook import Hook, StaticHook, TrainerHook, Transformer
 from hooklib.core.registry import HookRegistry
-from hooklib.core.transformers import capture, catch, named, on, priority, rank_zero_only, runs_after
-from hooklib.monitors.conditions import all_of, any_of, improved, plateau
+from hooklib.core.transformers.conditions import Condition, all_of, any_of
+from hooklib.core.transformers.gates import after, once, until, when
+from hooklib.core.transformers.payload import around, map_batch, map_loss, wrap_step
+from hooklib.core.transformers.periodic import CallEvery, call_every
+from hooklib.core.transformers.routing import capture, named, on, priority, runs_after
+from hooklib.core.transformers.wrapping import catch, rank_zero_only
+from hooklib.monitors.conditions import improved, plateau
 from hooklib.monitors.extractor import MetricExtractor
 from hooklib.monitors.filters import get_last, moving_average, trailing_mean
 from hooklib.monitors.monitor import MetricMonitor
@@ -60,6 +63,7 @@ __all__ = [
     "CheckpointError",
     "CheckpointSaved",
     "CheckpointSaving",
+    "Condition",
     "Constant",
     "Cosine",
     "Decision",
@@ -85,6 +89,7 @@ __all__ = [
     "MetricExtractor",
     "MetricMonitor",
     "MetricNotFoundError",
+    "MetricsKnown",
     "MetricsReported",
     "Mixup",
     "ModelReady",
@@ -98,6 +103,7 @@ __all__ = [
     "RestartScheduleOnPlateau",
     "Run",
     "RunCompleted",
+    "RunResumed",
     "Schedule",
     "SkipNonFinite",
     "StaticHook",
@@ -150,6 +156,7 @@ __all__ = [
     "skip_step",
     "static_hook_class",
     "stop",
+    "tensors",
     "trailing_mean",
     "transformer",
     "unfreeze",
@@ -157,10 +164,12 @@ __all__ = [
     "warmup",
     "when",
     "wrap_step",
-]  # fmt: skip
+]
+_old_pickles.install(__all__)
 
 # These load on first use, so that `import hooklib` is quick and does not import torch.
 if _typing.TYPE_CHECKING:
+    from hooklib import tensors
     from hooklib.algorithms.averaging import EMA, SWA
     from hooklib.algorithms.freezing import freeze, unfreeze
     from hooklib.algorithms.gradient_hooks import GradientNoise, SkipNonFinite
@@ -171,12 +180,12 @@ if _typing.TYPE_CHECKING:
     from hooklib.reporting.live import LivePlot
     from hooklib.reporting.loggers import CSVLogger, TensorBoardLogger, log_to
     from hooklib.reporting.progress import ProgressBar
-    from hooklib.run.agreement import Mean
     from hooklib.run.attach import attach
-    from hooklib.run.history import History
-    from hooklib.run.journal import Decision
+    from hooklib.run.history.history import History
+    from hooklib.run.history.journal import Decision
     from hooklib.run.replay import replay
     from hooklib.run.run import Run
+    from hooklib.run.state.means import Mean
     from hooklib.train.trainer import Trainer
 else:
     _ON_USE = {
@@ -190,16 +199,18 @@ else:
         "reporting.live": ["LivePlot"],
         "reporting.loggers": ["CSVLogger", "TensorBoardLogger", "log_to"],
         "reporting.progress": ["ProgressBar"],
-        "run.agreement": ["Mean"],
+        "run.state.means": ["Mean"],
         "run.attach": ["attach"],
-        "run.history": ["History"],
-        "run.journal": ["Decision"],
+        "run.history.history": ["History"],
+        "run.history.journal": ["Decision"],
         "run.replay": ["replay"],
         "run.run": ["Run"],
         "train.trainer": ["Trainer"],
     }
 
     def __getattr__(name: str) -> object:
+        if name == "tensors":
+            return _importlib.import_module("hooklib.tensors")
         for module, names in _ON_USE.items():
             if name in names:
                 return globals().setdefault(name, getattr(_importlib.import_module(f"hooklib.{module}"), name))

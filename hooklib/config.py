@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from inspect import Parameter, signature
 from typing import Any, TypeVar
 
-import hooklib
 from hooklib.core import checks
-from hooklib.core.chains import as_hook
 from hooklib.core.errors import suggest
 from hooklib.core.events import EVENTS
-from hooklib.core.hooks import TrainerHook
-from hooklib.core.transformers import priority
+from hooklib.core.hooks.hook import TrainerHook, as_hook
+from hooklib.core.registry import HookRegistry
+from hooklib.core.transformers.routing import priority
 from hooklib.monitors.conditions import MonitorOptions
 
 F = TypeVar("F", bound=Callable[..., Any])
-MAX_DEPTH, MAX_VALUES = 32, 10_000
+MAX_DEPTH = 32
+MAX_VALUES = 10_000
 
 _BUILT_IN = """
     EarlyStopping EarlyStoppingCallback KeepBest Prune PruneCallback ReduceLROnPlateau RestartScheduleOnPlateau
@@ -43,6 +44,10 @@ _registered: dict[str, Callable[..., Any]] = {}
 def register_type(name: str, factory: F) -> F:
     """Let configs say `{"type": name, ...}` for `factory(...)`. Registering a name again replaces it.
 
+    Args:
+        name: What configs will call the type.
+        factory: A class or function that builds a hook, a transformer, a condition or an argument of one.
+
     >>> _ = register_type("Budget", lambda epochs: hl.stop("budget") | hl.after(epoch=epochs - 1))
     >>> from_config([{"type": "Budget", "epochs": 3}])
     [stop('budget') | after(epoch=2)]
@@ -57,16 +62,19 @@ def register_type(name: str, factory: F) -> F:
 
 
 def from_config(items: Any) -> list[TrainerHook]:
-    """A list of hooks from plain data, such as loaded JSON or YAML. Hooks that are built already pass through.
+    """A list of hooks from plain data, such as loaded JSON or YAML.
 
-    An item has a `type`, that type's arguments, and perhaps a `priority` and a `pipe` of further items.
+    Args:
+        items: A list of dicts. Each has a `type`, that type's arguments, and perhaps a `priority` and a `pipe`
+            of further items. Hooks that are built already pass through.
 
     >>> from_config([{"type": "EarlyStopping", "patience": 3, "pipe": [{"type": "call_every", "interval": 2}]}])
     [EarlyStopping(patience=3) | call_every(2)]
     """
-    if not isinstance(items, list | tuple | hooklib.HookRegistry):
+    if not isinstance(items, list | tuple | HookRegistry):
         raise TypeError(f"from_config takes a list of items, not a {type(items).__name__}. Put a single one in a list.")
-    builder, hooks = _Builder(), []
+    builder = _Builder()
+    hooks = []
     for index, item in enumerate(items):
         if isinstance(item, str) or (isinstance(item, Mapping) and "type" not in item):
             raise ValueError(f"items[{index}] needs a 'type', as in {{'type': 'EarlyStopping'}}.")
@@ -98,10 +106,12 @@ class _Builder:
 
 
 def _make(item: dict[str, Any]) -> Any:
-    name, pipe, rank = item.pop("type"), item.pop("pipe", []), item.pop("priority", None)
+    name = item.pop("type")
+    pipe = item.pop("pipe", [])
+    rank = item.pop("priority", None)
     if not isinstance(name, str) or (name not in _registered and name not in _BUILT_IN):
         raise ValueError(f"there is no type {name!r}. {suggest(name, [*_registered, *_BUILT_IN])}")
-    factory = _registered.get(name) or getattr(hooklib, name)
+    factory = _registered.get(name) or pkgutil.resolve_name(f"hooklib:{name}")
     result = _call(name, (lambda: factory) if name in _AS_THEY_ARE else factory, item)
     for transformer in pipe if isinstance(pipe, list) else [pipe]:
         if not callable(transformer):

@@ -1,8 +1,11 @@
 """The public names and signatures are a promise. `python tests/test_public_api.py` prints today's."""
 
+import ast
 import importlib
 import inspect
 import os
+import pkgutil
+import re
 import shutil
 import subprocess
 import sys
@@ -11,12 +14,13 @@ from pathlib import Path
 import pytest
 
 import hooklib as hl
-from hooklib.core.source import show
+from hooklib.core.text.reprs import show
 
 FIXTURES = Path(__file__).parent / "fixtures"
 MODULES = [
     "hooklib",
     "hooklib.schedules",
+    "hooklib.tensors",
     *(f"hooklib.adapters.{host}" for host in ("lightning", "transformers", "ignite", "optuna")),
 ]
 
@@ -71,6 +75,71 @@ def members(path, cls):
 
 def test_the_public_surface_is_as_promised():
     assert list(surface()) == (FIXTURES / "public-api.txt").read_text().splitlines()
+
+
+def documented():
+    """Each public function, class and method: its path, its docstring, and the function that has its arguments."""
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            value = getattr(module, name)
+            if inspect.isfunction(value):
+                yield name, value.__doc__, value
+            elif inspect.isclass(value):
+                yield name, value.__doc__, value.__init__
+                for line in members(name, value):
+                    path = line.partition("(")[0]
+                    member = getattr(value, path.partition(".")[2])
+                    yield path, inspect.getdoc(member), getattr(member, "fget", member)
+
+
+def test_help_explains_every_argument():
+    unexplained = []
+    for path, text, function in documented():
+        arguments = inspect.signature(function).parameters if inspect.isfunction(function) else ()
+        prose = (text or "").partition(">>>")[0]
+        unexplained += [path] if not prose else []
+        for argument in arguments:
+            if argument != "self" and not re.search(rf"^ +{argument}: \S|`{argument}`", prose, re.MULTILINE):
+                unexplained.append(f"{path}({argument})")
+    assert unexplained == []
+
+
+PACKAGE = Path(hl.__file__).parent
+BUILT_IN_HOOKS = [
+    *PACKAGE.glob("algorithms/*.py"),
+    *PACKAGE.glob("monitors/*.py"),
+    *PACKAGE.glob("reporting/*.py"),
+    PACKAGE / "adapters" / "optuna.py",
+]
+SHARED = r"hooklib\.(core\.(checks|errors|metrics|text)|algorithms|monitors|reporting)\b"  # wording, and one another
+INHERITED = [*dir(hl.TrainerHook), *hl.TrainerHook.__annotations__]
+
+
+def back_doors(source):
+    """The imports from hooklib, and the private attributes of other objects, that a user's hook could not use."""
+    public = [getattr(hl, name) for name in hl.__all__]
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name.startswith("hooklib."))
+        elif isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("hooklib")):
+            for path in (f"{node.module}.{alias.name}" for alias in node.names):
+                if not re.match(SHARED, path) and not any(pkgutil.resolve_name(path) is one for one in public):
+                    yield path
+        elif isinstance(node, ast.Attribute) and re.match(r"_[a-zA-Z]", node.attr):
+            owner = ast.unparse(node.value)
+            on_torch = owner.startswith(("torch", "nn.", "grad"))
+            if node.attr in INHERITED or not (owner in ("self", "super()") or on_torch):
+                yield f"{owner}.{node.attr}"
+
+
+@pytest.mark.parametrize("path", BUILT_IN_HOOKS, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_built_in_hooks_use_only_what_a_user_may(path):
+    assert list(back_doors(path.read_text())) == []
+
+
+def test_a_back_door_is_found():
+    source = "from hooklib.backend import weights\ndef f(self, event):\n    self._source = event._divisor"
+    assert sorted(back_doors(source)) == ["event._divisor", "hooklib.backend.weights", "self._source"]
 
 
 def test_nothing_else_is_offered():

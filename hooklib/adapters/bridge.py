@@ -1,72 +1,158 @@
-"""What the adapters share: following a host whose epochs, values and checkpoints come in its own order."""
+"""`Bridge`: all that an adapter sees of a run. It takes epochs, values and saves in the host's own order."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from attrs import evolve
 
+from hooklib.backend.ranks import current_ranks
 from hooklib.core import checks
 from hooklib.core.errors import warn
 from hooklib.core.events import BatchCompleted
-from hooklib.core.metrics import Catalog, is_bookkeeping
-from hooklib.core.questions import EpochScope, ValidationScope
-from hooklib.run.agreement import Mean, reduce_means
+from hooklib.core.hooks.hook import HookLike
+from hooklib.core.metrics import ExpectedMetrics, is_bookkeeping
+from hooklib.run.delivery.host import Host, Lacks
 from hooklib.run.lifecycle import Lifecycle
+from hooklib.run.rates.optimizers import Optimizers
 from hooklib.run.run import Run
-from hooklib.run.state import load_state, own_state
+from hooklib.run.saving.saver import Saver
+from hooklib.run.state.means import Mean, reduce_means
 
+__all__ = ["ADVICE", "STATE_KEY", "Bridge", "HasRun", "Host", "Lacks", "Saver"]
 STATE_KEY = "hooklib"
 ADVICE = "it keeps the step to itself. Use hooklib.Trainer for this hook"
 
 
 class Bridge:
-    """Values are held until their row is complete, and travel in a checkpoint that is written meanwhile."""
+    """Values are held until their row is complete, and travel in a checkpoint that is written meanwhile.
 
-    def __init__(self, lifecycle: Lifecycle, validates: bool) -> None:
-        self.lifecycle, self.run = lifecycle, Run(lifecycle)
-        self._held: dict[str, float] = {}
-        self.validated: dict[str, list[int]] = {}  # by metric, the epoch and the host's step of its last value
+    Args:
+        host: What the host sends and obeys.
+        saver: How it writes a checkpoint.
+        validates: Whether validation values are to come.
+        foreign: The names of the optimizers whose rates the host moves, although no `scheduler` is given for them.
+    """
+
+    def __init__(
+        self,
+        hooks: HookLike,
+        host: Host,
+        saver: Saver,
+        *,
+        validates: bool,
+        model: Any = None,
+        optimizer: Any = None,
+        scheduler: Any = None,
+        schedule_unit: str = "epoch",
+        foreign: Collection[str] = (),
+        scaler: Any = None,
+    ) -> None:
+        optimizers = Optimizers(optimizer, scheduler, schedule_unit, hosted=True, foreign=foreign)
+        self._run = Lifecycle(hooks, host, optimizers, current_ranks(), model=model, scaler=scaler, saver=saver)
+        self._run.sender.expect(ExpectedMetrics(awaits_validation=validates))
+        self._position = self._run.state.position
         self._validates = validates
-        self.fresh = True  # training has started or resumed, and no epoch has yet
-        lifecycle.expect(Catalog(awaits_validation=validates))
+        self._held: dict[str, float] = {}
+        self._validated: dict[str, list[int]] = {}  # by metric, the epoch and the host's step of its last value
+        self.run = Run(self._run)
+        self.is_starting = True  # training has started or resumed, and no epoch has yet
+
+    @property
+    def is_running(self) -> bool:
+        return self._run.is_running
 
     @property
     def in_epoch(self) -> bool:
-        return self.lifecycle.running and self.lifecycle.position.in_epoch
+        return self.is_running and self._position.in_epoch
+
+    @property
+    def is_training(self) -> bool:
+        """Whether a validation now would be one of training, and no check before or after it."""
+        return self.in_epoch and not self.is_starting
+
+    @property
+    def should_stop(self) -> bool:
+        return self._run.state.stopped
+
+    @property
+    def should_end_epoch(self) -> bool:
+        return self._run.state.orders.end_epoch
+
+    @property
+    def batches(self) -> int:
+        """How many batches there have been, over all epochs."""
+        return self._position.global_batch_step
+
+    @property
+    def attempted_updates(self) -> int:
+        return self._position.attempts
+
+    # The course of training
 
     def begin(self, **access: Any) -> None:
-        run, self.fresh = self.lifecycle, True
-        if run.stopped:
-            warn(f"The run has stopped, so there is nothing to resume: {run.history.stop_reason}")
+        self.is_starting = True
+        if self.should_stop:
+            warn(f"The run has stopped, so there is nothing to resume: {self.run.history.stop_reason}")
         try:
-            run.begin(tap=True, **access)
+            self._run.begin(hook_steps=True, **access)
         except BaseException as error:
-            run.finish(error=error)
+            self.fail(error)
             raise
 
     def start_epoch(self, number: int) -> None:
         """After a resume, this goes on with the epoch that was open, or else ends it first."""
-        run, position = self.lifecycle, self.lifecycle.position
-        if not run.running:
+        if not self.is_running:
             raise ValueError("Another run has taken over this optimizer. Put all the hooks in one callback.")
-        fresh, self.fresh = self.fresh, False
-        if fresh and position.in_epoch and position.epoch == number:
-            run.open_scope(EpochScope)
+        goes_on = self.is_starting and self._position.in_epoch and self._position.epoch == number
+        self.is_starting = False
+        if goes_on:
+            self._run.enter_epoch()
             return
         self.end_epoch()
-        if not run.stopped:
-            run.start_epoch(max(number, position.epoch + 1))
+        if not self.should_stop:
+            self._run.start_epoch(max(number, self._position.epoch + 1))
 
     def count_batch(self) -> None:
-        self.lifecycle.position.batch += 1
-        self.lifecycle.position.global_batch_step += 1
+        self._position.next_batch()
 
     def complete_batch(self, loss: Any) -> None:
-        if self.lifecycle.routes[BatchCompleted]:
-            self.lifecycle.send(BatchCompleted, loss=loss)
+        if self._run.sender.wants[BatchCompleted]:
+            self._run.sender.send(BatchCompleted, loss=loss)
+
+    def block_steps(self) -> None:
+        """Make whatever steps the host still takes do nothing."""
+        self._run.block_steps()
+
+    def settle(self) -> None:
+        """A point between updates, at which the host can save."""
+        self._run.settle()
+
+    def end_epoch(self) -> None:
+        self.leave_validation()
+        if self.in_epoch:
+            self.add_row(mid_epoch=False)
+            self._run.end_epoch()
+
+    def finish(self) -> None:
+        run = self._run
+        with run.finishing():
+            if run.is_running:
+                self.end_epoch()
+                if not run.roster.metrics_are_known and self._position.epoch and not self.should_stop:
+                    run.roster.check_metrics()
+                run.settle()
+
+    def fail(self, error: BaseException) -> None:
+        self._run.finish(error=error)
+
+    def abandon(self) -> None:
+        """End a run that its host has left without a word."""
+        self._run.finish("interrupted")
+
+    # Values
 
     def hold(self, values: Mapping[str, Any]) -> None:
         """Keep the scalars among these for the next row."""
@@ -76,56 +162,61 @@ class Bridge:
                 self._held["train_loss" if name == "loss" else name] = float(value)
 
     def open_validation(self) -> None:
-        if self.in_epoch and not self.fresh and not self.lifecycle.scopes.is_open(ValidationScope):
-            self.lifecycle.open_scope(ValidationScope)
+        if self.is_training and not self._run.sender.is_open("validation"):
+            self._run.sender.open_scope("validation")
+
+    def leave_validation(self) -> None:
+        self._run.sender.close_scope("validation")
 
     def close_validation(self, values: Mapping[str, Any], step: int) -> bool:
         """Hold the values that have not been seen for these very weights. Returns whether there were any."""
-        self.lifecycle.scopes.close(ValidationScope)
-        moment = [self.lifecycle.position.epoch, step]
-        new = {name: value for name, value in values.items() if self.validated.get(name) != moment}
-        if not self.in_epoch or self.fresh or not step or not new:
+        self.leave_validation()
+        moment = [self._position.epoch, step]
+        new = {name: value for name, value in values.items() if self._validated.get(name) != moment}
+        if not self.is_training or not step or not new:
             return False
-        self.validated |= dict.fromkeys(new, moment)
+        self._validated |= dict.fromkeys(new, moment)
         self.hold(new)
         return True
 
+    def comes_from_validation(self, name: str) -> bool:
+        return name in self._validated
+
     def add_row(self, mid_epoch: bool, names_complete: bool = True) -> None:
-        run, held, self._held = self.lifecycle, self._held, {}
-        if values := reduce_means(run.ranks, {name: Mean(value) for name, value in held.items()}):
-            all_known = names_complete and (bool(self.validated) or not self._validates)
-            if all_known and not run.names_checked:
-                run.expect(evolve(run.metrics.catalog, awaits_validation=False))
-            run.report(values, mid_epoch)
-            if all_known and not run.names_checked:
-                run.check_names()
+        run = self._run
+        values = reduce_means(run.ranks, {name: Mean(value) for name, value in self._held.items()})
+        self._held = {}
+        if not values:
+            return
+        all_known = names_complete and (bool(self._validated) or not self._validates)
+        is_first_full_row = all_known and not run.roster.metrics_are_known
+        if is_first_full_row:
+            run.sender.expect(evolve(run.state.metrics.expected, awaits_validation=False))
+        run.report(values, mid_epoch)
+        if is_first_full_row:
+            run.roster.check_metrics()
 
-    def end_epoch(self) -> None:
-        self.lifecycle.scopes.close(ValidationScope)
-        if self.in_epoch:
-            self.add_row(mid_epoch=False)
-            self.lifecycle.end_epoch()
-
-    def finish(self) -> None:
-        run = self.lifecycle
-        with run.finishing():
-            if run.running:
-                self.end_epoch()
-                if not run.names_checked and run.position.epoch and not run.stopped:
-                    run.check_names()
-                run.settle()
+    # The host's checkpoints
 
     def state_dict(self) -> dict[str, Any]:
-        return own_state(self.lifecycle) | {"held": dict(self._held), "validated": dict(self.validated)}
+        return self._run.snapshots.own() | {"held": dict(self._held), "validated": dict(self._validated)}
+
+    def storable_state(self) -> dict[str, Any]:
+        """The same for a file: an error names any state that could not be loaded safely."""
+        from hooklib.backend.checkpoints.storable import storable
+
+        state: dict[str, Any] = storable(self.state_dict())
+        return state
 
     def resume(self, state: Mapping[str, Any] | None, step: int) -> None:
         """Take the state from the host's checkpoint, which is at `step`."""
         if state is not None:
-            load_state(self.lifecycle, state, "The hooks' state in the checkpoint")
-            self._held, self.validated = dict(state["held"]), dict(state["validated"])
+            self._run.load(state, "The hooks' state in the checkpoint")
+            self._held = dict(state["held"])
+            self._validated = dict(state["validated"])
         elif step:
             warn("The checkpoint holds no state of hooklib's, so the hooks and the history start afresh.")
-            self.lifecycle.position.step = self.lifecycle.position.attempts = step
+            self._position.jump_to(step)
 
 
 class HasRun:

@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
-from hooklib.adapters.bridge import ADVICE, STATE_KEY, Bridge
-from hooklib.backend.checkpoints.storable import storable
-from hooklib.backend.ranks import current_ranks
+from hooklib.adapters.bridge import ADVICE, STATE_KEY, Bridge, Host, Saver
 from hooklib.backend.wrappers import is_a
 from hooklib.core import events as e
 from hooklib.core.errors import require, warn
 from hooklib.core.metrics import is_validation
-from hooklib.core.questions import ValidationScope
-from hooklib.run.host import Host
-from hooklib.run.lifecycle import Lifecycle, Saver
-from hooklib.run.optimizers import Optimizers
 from hooklib.run.run import Run
 
 __all__ = ["attach_engine"]
 _Events = require("ignite.engine", "pytorch-ignite", "hooklib.adapters.ignite").Events
 HOST = Host(
     "Ignite",
-    sends=(*e.OPTIMIZER_EVENTS, e.BatchCompleted, ValidationScope),
+    sends=(*e.OPTIMIZER_EVENTS, e.BatchCompleted, "validation"),
     obeys={"end_epoch": (*e.OPTIMIZER_EVENTS, e.BatchCompleted)},
     advice=ADVICE,
 )
@@ -40,10 +35,18 @@ def attach_engine(
     scaler: Any = None,
     checkpoint: Callable[[Any], Any] | None = None,
 ) -> Run:
-    """Run `hooks` in the engine `trainer`. Their state becomes part of its `state_dict`.
+    """Run hooks in an Ignite engine. Their state becomes part of its `state_dict`.
 
-    You run `evaluator` as before, and its metrics get `val_`. The mean of the trainer's output, or of its
-    `loss`, is `train_loss`. `checkpoint` is the handler, such as Ignite's `Checkpoint`, that a save calls.
+    Args:
+        hooks: A list of hooks, or a `HookRegistry`.
+        trainer: The engine that trains. The mean of its output, or of that output's `loss`, is `train_loss`.
+        evaluator: The engine that validates, which you run as before. Its metrics get the prefix `val_`.
+        model: The model, for hooks that need it.
+        optimizer: The optimizer, for hooks that concern updates or rates.
+        scheduler: A scheduler that you step as before, or a pure schedule, which the run steps.
+        schedule_unit: Whether a pure schedule moves with each "epoch" or each "step".
+        scaler: Your `GradScaler`, if you use one.
+        checkpoint: The handler that a `save` calls, such as Ignite's `Checkpoint`.
 
     >>> from ignite.engine import Engine
     >>> engine = Engine(lambda engine, batch: 1.0)
@@ -53,19 +56,40 @@ def attach_engine(
     """
     lacks: dict[object, str] = {} if checkpoint else {"save_tags": "give attach_engine a checkpoint=Checkpoint(...)"}
     if evaluator is None:
-        lacks |= dict.fromkeys([e.ValidationCompleted, ValidationScope], "it was given no evaluator")
+        lacks |= dict.fromkeys([e.ValidationCompleted, "validation"], "it was given no evaluator")
     writes_itself = is_a(scheduler, "ParamScheduler")  # Ignite's own kind, which sets the rate from outside
-    optimizers = Optimizers(optimizer, None if writes_itself else scheduler, schedule_unit, hosted=True)
-    run = Lifecycle(hooks, HOST.without(lacks), optimizers, current_ranks(), model=model, scaler=scaler)
+    bridge = Bridge(
+        hooks,
+        HOST.without(lacks),
+        _Saver(trainer, checkpoint),
+        validates=evaluator is not None,
+        model=model,
+        optimizer=optimizer,
+        scheduler=None if writes_itself else scheduler,
+        schedule_unit=schedule_unit,
+        scaler=scaler,
+    )
     if earlier := vars(trainer).get("_hooklib"):
         earlier.detach()
-    run.saver = trainer._hooklib = link = _Link(Bridge(run, evaluator is not None), trainer, evaluator, checkpoint)
-    return link.bridge.run
+    vars(trainer)["_hooklib"] = _Link(bridge, trainer, evaluator)
+    return bridge.run
 
 
-class _Link(Saver):
-    def __init__(self, bridge: Bridge, trainer: Any, evaluator: Any, checkpoint: Any) -> None:
-        self.bridge, self._trainer, self._checkpoint = bridge, trainer, checkpoint
+class _Saver(Saver):
+    def __init__(self, trainer: Any, checkpoint: Any) -> None:
+        self._trainer = trainer
+        self._checkpoint = checkpoint
+
+    def write(self, tag: str | None, path: Path | None, snapshot: Callable[[], Any]) -> None:
+        self._checkpoint(self._trainer)
+
+
+class _Link:
+    """The handlers on the engines."""
+
+    def __init__(self, bridge: Bridge, trainer: Any, evaluator: Any) -> None:
+        self.bridge = bridge
+        self._trainer = trainer
         self._total: Any = 0.0
         self._count = 0
         handlers = [
@@ -77,19 +101,17 @@ class _Link(Saver):
             (evaluator, _Events.STARTED, bridge.open_validation),
         ]
         self._handles = [engine.add_event_handler(event, handler) for engine, event, handler in handlers if engine]
-        self._evaluator, self._late = evaluator, list[Any]()
+        self._evaluator = evaluator
+        self._late: list[Any] = []
         vars(trainer).update(state_dict=self._state_dict, load_state_dict=self._load_state_dict, run=self._run)
-
-    def save(self, tag: str | None) -> None:
-        self._checkpoint(self._trainer)
 
     def detach(self) -> None:
         for handle in [*self._handles, *self._late]:
             handle.remove()
-        self.bridge.lifecycle.finish("interrupted")
+        self.bridge.abandon()
 
     def _begin(self, trainer: Any) -> None:
-        if self.bridge.lifecycle.position.global_batch_step > trainer.state.iteration:
+        if self.bridge.batches > trainer.state.iteration:
             raise ValueError("The engine is starting over, but its hooks' run is not new. Call attach_engine again.")
         for handle in self._late:
             handle.remove()
@@ -109,7 +131,8 @@ class _Link(Saver):
         loss: Any = output.get("loss") if isinstance(output, Mapping) else output
         if isinstance(loss, float) or getattr(loss, "ndim", None) == 0:
             loss = loss.detach() if hasattr(loss, "detach") else loss
-            self._total, self._count = self._total + loss, self._count + 1
+            self._total = self._total + loss
+            self._count += 1
         else:
             loss = None
         self.bridge.complete_batch(loss)
@@ -122,7 +145,7 @@ class _Link(Saver):
             self._hold_training_values()
             self.bridge.add_row(mid_epoch=self._is_mid_epoch())
             self._steer(may_save=self._is_mid_epoch())
-        elif values and self.bridge.in_epoch and not self.bridge.fresh and state.iteration:
+        elif values and self.bridge.is_training and state.iteration:
             warn("The evaluator ran twice on the same weights, and only the first counts. Give other data its own.")
 
     def _end_epoch(self, trainer: Any) -> None:
@@ -133,25 +156,26 @@ class _Link(Saver):
     def _hold_training_values(self) -> None:
         if self._count:
             self.bridge.hold({"loss": self._total / self._count})
-        self._total, self._count = 0.0, 0
+        self._total = 0.0
+        self._count = 0
 
     def _is_mid_epoch(self) -> bool:
         state = self._trainer.state
         return not state.epoch_length or state.iteration % state.epoch_length != 0
 
     def _steer(self, may_save: bool = True) -> None:
-        run = self.bridge.lifecycle
+        bridge = self.bridge
         if may_save:
-            run.settle()
-        if run.stopped and (self.bridge.fresh or not self.bridge.in_epoch):
+            bridge.settle()
+        if bridge.should_stop and not bridge.is_training:
             self._trainer.terminate()
-        elif (run.stopped or run.orders.end_epoch) and self._is_mid_epoch():
+        elif (bridge.should_stop or bridge.should_end_epoch) and self._is_mid_epoch():
             self._trainer.terminate_epoch()  # which, unlike terminate, still completes the epoch
 
     # In place of the engine's own methods. Its user keys would hold stale state, and refuse older checkpoints.
 
     def _state_dict(self) -> Any:
-        return type(self._trainer).state_dict(self._trainer) | {STATE_KEY: storable(self.bridge.state_dict())}
+        return type(self._trainer).state_dict(self._trainer) | {STATE_KEY: self.bridge.storable_state()}
 
     def _load_state_dict(self, state: Mapping[str, Any]) -> None:
         type(self._trainer).load_state_dict(self._trainer, state)
@@ -161,5 +185,5 @@ class _Link(Saver):
         try:
             return type(self._trainer).run(self._trainer, *args, **kwargs)
         except BaseException as error:  # a handler for EXCEPTION_RAISED would change what becomes of it
-            self.bridge.lifecycle.finish(error=error)
+            self.bridge.fail(error)
             raise

@@ -4,24 +4,19 @@ from __future__ import annotations
 
 import importlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from hooklib.adapters.bridge import ADVICE, Bridge, HasRun
+from hooklib.adapters.bridge import ADVICE, Bridge, HasRun, Host, Lacks, Saver
 from hooklib.backend.checkpoints.folder import DEFAULT_TAG
-from hooklib.backend.ranks import current_ranks
 from hooklib.backend.wrappers import is_a
 from hooklib.core import checks
 from hooklib.core import events as e
 from hooklib.core.errors import require
-from hooklib.core.questions import ValidationScope
-from hooklib.core.registry import HookRegistry
-from hooklib.run.host import Host
-from hooklib.run.lifecycle import Lifecycle, Saver
-from hooklib.run.optimizers import Optimizers
+from hooklib.core.registry import as_registry
 
 __all__ = ["HooksCallback"]
 
@@ -46,7 +41,7 @@ else:
 
 HOST = Host(
     "Lightning",
-    sends=(*e.OPTIMIZER_EVENTS, e.BatchCompleted, *e.CHECKPOINT_EVENTS, ValidationScope),
+    sends=(*e.OPTIMIZER_EVENTS, e.BatchCompleted, *e.CHECKPOINT_EVENTS, "validation"),
     advice=ADVICE,
 )
 
@@ -54,43 +49,50 @@ HOST = Host(
 class HooksCallback(HasRun, _Callback):
     """`L.Trainer(callbacks=[HooksCallback(hooks)])`. Metrics are whatever the module logs.
 
-    `save(tag)` writes a Lightning checkpoint beside Lightning's own, and keeps the last `keep_last` of a tag.
+    Args:
+        hooks: A list of hooks, or a `HookRegistry`.
+        keep_last: How many checkpoints of each tag to keep, of those that `save(tag)` writes beside Lightning's own.
 
     >>> HooksCallback([hl.EarlyStopping("val_loss")]).hooks.hooks
     [EarlyStopping('val_loss')]
     """
 
     def __init__(self, hooks: Any, *, keep_last: int | None = 3) -> None:
-        self.hooks = hooks if isinstance(hooks, HookRegistry) else HookRegistry(hooks)
-        self._keep_last = None if keep_last is None else checks.whole("keep_last", keep_last, at_least=1)
+        self.hooks = as_registry(hooks)
+        self._keep_last = None if keep_last is None else checks.whole_number("keep_last", keep_last, at_least=1)
         self._loaded: dict[str, Any] | None = None
         self._seen: dict[str, Any] = {}
         self._attempts = 0
 
     def state_dict(self) -> dict[str, Any]:
-        from hooklib.backend.checkpoints.storable import storable
-
-        state: dict[str, Any] = storable(self._bridge.state_dict()) if self._latest else {}
-        return state
+        """The state of the hooks and of their run, for Lightning's checkpoint."""
+        return self._bridge.storable_state() if self._latest else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keep `state_dict` for the run that is about to start."""
         self._loaded = state_dict
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if self._loaded is None and self._latest and trainer.global_step:  # the same trainer goes on
             self._loaded = self._bridge.state_dict()
-        host = HOST.without(_CLIPS if trainer.gradient_clip_val else {})
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        run = Lifecycle(self.hooks, host, _optimizers(trainer), current_ranks(), model=trainer.model, scaler=scaler)
-        run.saver = _Saver(run, trainer, self._keep_last)
-        self._latest = Bridge(run, validates=trainer.enable_validation)
+        self._latest = Bridge(
+            self.hooks,
+            HOST.without(_CLIPS if trainer.gradient_clip_val else {}),
+            _Saver(trainer, self._keep_last),
+            validates=trainer.enable_validation,
+            model=trainer.model,
+            scaler=getattr(trainer.precision_plugin, "scaler", None),
+            **_optimizers(trainer),
+        )
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        loaded, self._loaded, self._seen = self._loaded, None, dict(trainer.callback_metrics)
+        loaded = self._loaded
+        self._loaded = None
+        self._seen = dict(trainer.callback_metrics)
         self._bridge.resume(loaded, trainer.global_step)
         if _logs_at_epoch_end(pl_module):
             place = len(trainer.callbacks) - len(trainer.checkpoint_callbacks)
-            trainer.callbacks.insert(place, _AfterTheModule(self))
+            trainer.callbacks.insert(place, _AfterTheModule(self._end_epoch))
         length = trainer.num_training_batches
         self._bridge.begin(
             model=pl_module,
@@ -105,21 +107,21 @@ class HooksCallback(HasRun, _Callback):
         self._steer(trainer)
 
     def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
-        if self._bridge.fresh:  # Lightning does not announce the epoch that it resumes in
+        if self._bridge.is_starting:  # Lightning does not announce the epoch that it resumes in
             self._bridge.start_epoch(trainer.current_epoch + 1)
         self._bridge.count_batch()
-        self._attempts = self._bridge.lifecycle.position.attempts
+        self._attempts = self._bridge.attempted_updates
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         batches = trainer.accumulate_grad_batches  # by which Lightning has divided it
         self._bridge.complete_batch(loss if loss is None or batches == 1 else loss * batches)
         self._steer(trainer)
-        if self._attempts != self._bridge.lifecycle.position.attempts and not trainer.is_last_batch:
-            self._bridge.lifecycle.settle()
+        if self._attempts != self._bridge.attempted_updates and not trainer.is_last_batch:
+            self._bridge.settle()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._latest and self._bridge.in_epoch and not self._bridge.fresh:  # so not a sanity check
+        if self._latest and self._bridge.is_training:  # so not a sanity check
             self._bridge.hold(self._training_values(trainer))
             self._bridge.open_validation()
 
@@ -128,7 +130,7 @@ class HooksCallback(HasRun, _Callback):
         if self._latest and self._bridge.close_validation(values, trainer.global_step):
             if not trainer.is_last_batch and not trainer.should_stop:  # else the epoch's means are about to follow
                 self._bridge.add_row(mid_epoch=True)
-                self._bridge.lifecycle.settle()
+                self._bridge.settle()
             self._steer(trainer)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
@@ -142,44 +144,44 @@ class HooksCallback(HasRun, _Callback):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         _remove_helper(trainer)
         if self._latest:
-            self._bridge.lifecycle.finish(error=exception)
+            self._bridge.fail(exception)
 
     def _end_epoch(self, trainer: Any) -> None:
         self._bridge.hold(self._training_values(trainer))
         self._bridge.end_epoch()
-        self._bridge.lifecycle.settle()
+        self._bridge.settle()
         self._steer(trainer)
 
     def _steer(self, trainer: Any) -> None:
-        trainer.should_stop = trainer.should_stop or self.run.stopped
+        trainer.should_stop = trainer.should_stop or self._bridge.should_stop
 
     def _training_values(self, trainer: Any) -> dict[str, Any]:
         """Lightning writes a validation's values once more after `on_validation_end`, so those go by name."""
-        return {
-            name: value for name, value in self._fresh_values(trainer).items() if name not in self._bridge.validated
-        }
+        fresh = self._fresh_values(trainer)
+        return {name: value for name, value in fresh.items() if not self._bridge.comes_from_validation(name)}
 
     def _fresh_values(self, trainer: Any) -> dict[str, Any]:
         """Lightning keeps every value that was ever logged. A stale one is still the same tensor."""
-        seen, self._seen = self._seen, dict(trainer.callback_metrics)
+        seen = self._seen
+        self._seen = dict(trainer.callback_metrics)
         return {name: value for name, value in self._seen.items() if seen.get(name) is not value}
 
 
-_CLIPS: Mapping[object, str] = {"disable_gradient_clipping": "it clips first, by gradient_clip_val. Leave that unset"}
+_CLIPS: Lacks = {"disable_gradient_clipping": "it clips first, by gradient_clip_val. Leave that unset"}
 
 
 class _AfterTheModule(_Monitoring):
     """Lightning calls only its two monitoring callbacks after a module's own `on_train_epoch_end`."""
 
-    def __init__(self, callback: HooksCallback) -> None:
-        self._callback = callback
+    def __init__(self, end_epoch: Callable[[Any], None]) -> None:
+        self._end_epoch = end_epoch
 
     @property
     def state_key(self) -> str:
         return "hooklib.AfterTheModule"
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._callback._end_epoch(trainer)
+        self._end_epoch(trainer)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         """It monitors nothing itself."""
@@ -189,34 +191,38 @@ class _AfterTheModule(_Monitoring):
 
 
 class _Saver(Saver):
-    def __init__(self, run: Lifecycle, trainer: Any, keep_last: int | None) -> None:
-        self._run, self._trainer, self._keep_last = run, trainer, keep_last
-        self._written: dict[str | None, list[Path]] = defaultdict(list)
+    def __init__(self, trainer: Any, keep_last: int | None) -> None:
+        self._trainer = trainer
+        self._keep_last = keep_last
+        self._written: dict[str | None, list[Path | None]] = defaultdict(list)
 
-    def save(self, tag: str | None) -> None:
-        trainer, position, written = self._trainer, self._run.position, self._written[tag]
+    def next_path(self, tag: str | None, epoch: int, step: int) -> Path:
+        trainer = self._trainer
         folder = getattr(trainer.checkpoint_callback, "dirpath", None) or Path(trainer.default_root_dir, "checkpoints")
-        path = Path(folder, f"{tag or DEFAULT_TAG}-epoch{position.epoch}-step{position.step}.ckpt")
-        self._run.send(e.CheckpointSaving, path=path)
-        trainer.save_checkpoint(path)
-        written += [path] if path not in written else []
+        return Path(folder, f"{tag or DEFAULT_TAG}-epoch{epoch}-step{step}.ckpt")
+
+    def write(self, tag: str | None, path: Path | None, snapshot: Callable[[], Any]) -> None:
+        self._trainer.save_checkpoint(path)
+        written = self._written[tag]
+        if path not in written:
+            written.append(path)
         while self._keep_last and len(written) > self._keep_last:
-            trainer.strategy.remove_checkpoint(written.pop(0))
-        self._run.send(e.CheckpointSaved, path=path)
+            self._trainer.strategy.remove_checkpoint(written.pop(0))
 
 
-def _optimizers(trainer: Any) -> Optimizers:
+def _optimizers(trainer: Any) -> dict[str, Any]:
     """Several are named by their index. Where one has no single scheduler that we can restart, cuts still hold."""
     several = len(trainer.optimizers) > 1
     optimizers = {str(index) if several else "": optimizer for index, optimizer in enumerate(trainer.optimizers)}
-    schedulers, foreign = {}, []
+    schedulers = {}
+    foreign = []
     for name, optimizer in optimizers.items():
         own = [config.scheduler for config in trainer.lr_scheduler_configs if config.scheduler.optimizer is optimizer]
         if len(own) == 1 and not is_a(own[0], "ReduceLROnPlateau"):
             schedulers[name] = own[0]
         elif own:
             foreign.append(name)
-    return Optimizers(optimizers, schedulers or None, "epoch", hosted=True, foreign=foreign)
+    return {"optimizer": optimizers, "scheduler": schedulers or None, "foreign": foreign}
 
 
 def _logs_at_epoch_end(module: Any) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 from hooklib.core.directives import TrainingDirective, stop
 from hooklib.core.errors import require
 from hooklib.core.events import RunCompleted, TrainingEvent
-from hooklib.core.source import show_call
-from hooklib.core.transformers import on, priority
+from hooklib.core.text.reprs import show
+from hooklib.core.transformers.routing import on, priority
 from hooklib.monitors.watcher import Watcher
 
 __all__ = ["OptunaPruning"]
@@ -17,10 +17,14 @@ _TrialPruned = require("optuna", "optuna", "hooklib.adapters.optuna").TrialPrune
 
 
 class OptunaPruning(Watcher):
-    """Reports each value of `metric` to `trial`, and stops the run when the study's pruner says so.
+    """Reports each value of a metric to a trial, and stops the run when the study's pruner says so.
 
     `TrialPruned` is raised after all clean-up. Values are reported under their epoch, or under the next free
     number if an epoch has several.
+
+    Args:
+        trial: The trial that the objective was given.
+        metric: The name of the metric, or a metric object. By default, the validation loss.
 
     >>> import optuna
     >>> trial = optuna.create_study().ask()
@@ -36,14 +40,18 @@ class OptunaPruning(Watcher):
         if not hasattr(trial, "should_prune"):
             raise TypeError(f"Give the trial first, as in OptunaPruning(trial, 'val_loss'), not {trial!r}.")
         super().__init__(metric, mode="min")  # the pruner knows the direction, and the monitor only finds values
-        self.trial, self.parameters = trial, {"metric": metric}
-        self._source = show_call("OptunaPruning", metric).replace("(", "(trial, ", 1)
+        self.trial = trial
+        self.parameters = {"metric": metric}
         self.reset()
+
+    def __repr__(self) -> str:
+        return f"OptunaPruning(trial, {show(self.metric)})"
 
     def __call__(self, event: TrainingEvent, /) -> TrainingDirective | None:
         if not self.monitor.record_metric_value(event):
             return None
-        value, self._reported = self.monitor.history[-1], max(event.epoch, self._reported + 1)
+        value = self.monitor.history[-1]
+        self._reported = max(event.epoch, self._reported + 1)
         self.trial.report(value, self._reported)
         if self.trial.should_prune():
             self._verdict = f"Optuna pruned the trial: {self.monitor.metric_name} is {value:.4g} at epoch {event.epoch}"
@@ -61,8 +69,10 @@ class OptunaPruning(Watcher):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._reported, self._verdict = state["reported"], state["verdict"]
+        self._reported = state["reported"]
+        self._verdict = state["verdict"]
 
     def reset(self) -> None:
         super().reset()
-        self._reported, self._verdict = 0, ""
+        self._reported = 0
+        self._verdict = ""

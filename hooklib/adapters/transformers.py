@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hooklib.adapters.bridge import ADVICE, STATE_KEY, Bridge, HasRun
-from hooklib.backend.checkpoints.storable import storable
-from hooklib.backend.ranks import current_ranks
+from hooklib.adapters.bridge import ADVICE, STATE_KEY, Bridge, HasRun, Host, Lacks, Saver
 from hooklib.backend.wrappers import bare_optimizer, bare_scheduler, is_a
 from hooklib.core import events as e
 from hooklib.core.errors import require, warn
-from hooklib.core.questions import ValidationScope
-from hooklib.core.registry import HookRegistry
-from hooklib.run.host import Host
-from hooklib.run.lifecycle import Lifecycle, Saver
-from hooklib.run.optimizers import Optimizers
+from hooklib.core.registry import as_registry
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback
@@ -25,11 +20,11 @@ else:
 __all__ = ["HooksCallback"]
 HOST = Host(
     "the Transformers Trainer",
-    sends=(*e.OPTIMIZER_EVENTS, ValidationScope),
+    sends=(*e.OPTIMIZER_EVENTS, "validation"),
     obeys={"end_epoch": e.OPTIMIZER_EVENTS},
     advice=ADVICE,
 )
-_CLIPS: Mapping[object, str] = {"disable_gradient_clipping": "it clips first, by max_grad_norm. Set that to 0"}
+_CLIPS: Lacks = {"disable_gradient_clipping": "it clips first, by max_grad_norm. Set that to 0"}
 _TIMINGS = ("_runtime", "_per_second", "_time")
 
 
@@ -38,26 +33,38 @@ class HooksCallback(HasRun, TrainerCallback):
 
     The hooks' state travels in each checkpoint's `optimizer.pt`, since it may hold tensors.
 
+    Args:
+        hooks: A list of hooks, or a `HookRegistry`.
+
     >>> HooksCallback([hl.EarlyStopping("eval_loss")]).hooks.hooks
     [EarlyStopping('eval_loss')]
     """
 
     def __init__(self, hooks: Any) -> None:
-        self.hooks = hooks if isinstance(hooks, HookRegistry) else HookRegistry(hooks)
+        self.hooks = as_registry(hooks)
         self._handle: Any = None
-        self._ending, self._saver = False, _Saver()
+        self._ending = False
+        self._saver = _Saver()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._let_go()
-        wrapped, scheduler = given["optimizer"], bare_scheduler(given["lr_scheduler"])
+        wrapped = given["optimizer"]
+        scheduler = bare_scheduler(given["lr_scheduler"])
         optimizer = bare_optimizer(wrapped)
         on_metrics = is_a(scheduler, "ReduceLROnPlateau") or not hasattr(scheduler, "step")
-        optimizers = Optimizers(optimizer, None if on_metrics else scheduler, "step", hosted=True, foreign=[""])
-        host = HOST.without(_CLIPS if args.max_grad_norm else {})
-        scaler = getattr(wrapped, "scaler", None)
-        run = Lifecycle(self.hooks, host, optimizers, current_ranks(), model=given["model"], scaler=scaler)
-        run.saver = self._saver = _Saver()
-        self._latest = bridge = Bridge(run, validates=args.eval_strategy != "no")
+        self._saver = _Saver()
+        self._latest = bridge = Bridge(
+            self.hooks,
+            HOST.without(_CLIPS if args.max_grad_norm else {}),
+            self._saver,
+            validates=args.eval_strategy != "no",
+            model=given["model"],
+            optimizer=optimizer,
+            scheduler=None if on_metrics else scheduler,
+            schedule_unit="step",
+            foreign=[""],
+            scaler=getattr(wrapped, "scaler", None),
+        )
         bridge.resume(optimizer.param_groups[0].pop(STATE_KEY, None), state.global_step)
         self._handle = optimizer.register_state_dict_post_hook(self._add_state)
         bridge.begin(max_epochs=state.num_train_epochs, max_steps=state.max_steps)
@@ -65,8 +72,8 @@ class HooksCallback(HasRun, TrainerCallback):
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._ending = False
         self._bridge.start_epoch(int(round(state.epoch or 0, 6)) + 1)
-        if self.run.stopped:  # the Trainer looks at its stop flag only after a step, so that step must do nothing
-            self._bridge.lifecycle.hold_still()
+        if self._bridge.should_stop:
+            self._bridge.block_steps()  # the Trainer looks at its stop flag only after a step
             control.should_training_stop = True
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -84,7 +91,7 @@ class HooksCallback(HasRun, TrainerCallback):
                 self._steer(control)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
-        if self._latest and self._bridge.lifecycle.running:
+        if self._latest and self._bridge.is_running:
             kept = {name: value for name, value in metrics.items() if not name.endswith(_TIMINGS) and name != "epoch"}
             values = {f"val_{name.removeprefix('eval_')}": value for name, value in kept.items()}
             only_set = "eval_runtime" in metrics  # of several, each has a call of its own, and the last is unmarked
@@ -96,46 +103,51 @@ class HooksCallback(HasRun, TrainerCallback):
                     self._bridge.open_validation()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._bridge.lifecycle.scopes.close(ValidationScope)
+        self._bridge.leave_validation()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         try:
             self._bridge.finish()
         finally:
             self._let_go()
-        if self._saver.wanted:
+        if self._saver.pop_wanted():
             warn("A hook asked for a save after the Trainer's last checkpoint. Call trainer.save_model().")
 
     def _steer(self, control: Any) -> None:
-        run = self._bridge.lifecycle
+        bridge = self._bridge
         if control.should_evaluate:
-            self._bridge.open_validation()
+            bridge.open_validation()
         elif self._ending and not control.should_log:
-            self._bridge.end_epoch()
-        run.settle()
-        control.should_save, self._saver.wanted = control.should_save or self._saver.wanted, False
-        control.should_epoch_stop |= run.orders.end_epoch
-        control.should_training_stop |= run.stopped
+            bridge.end_epoch()
+        bridge.settle()
+        control.should_save |= self._saver.pop_wanted()
+        control.should_epoch_stop |= bridge.should_end_epoch
+        control.should_training_stop |= bridge.should_stop
 
     def _add_state(self, optimizer: Any, state: dict[str, Any]) -> None:
         """A group's extra entries come back with the Trainer's ordinary resume."""
-        state["param_groups"][0][STATE_KEY] = storable(self._bridge.state_dict())
+        state["param_groups"][0][STATE_KEY] = self._bridge.storable_state()
 
     def _let_go(self) -> None:
         """The Trainer tells its callbacks of no exception, so an earlier training may still be open."""
         if self._handle:
             self._handle.remove()
         if self._latest:
-            self._bridge.lifecycle.finish("interrupted")
+            self._bridge.abandon()
 
 
 class _Saver(Saver):
     """The Trainer writes the checkpoint when it is told to, and names it by its step."""
 
-    wanted = False
+    _wanted = False
 
-    def save(self, tag: str | None) -> None:
-        self.wanted = True
+    def write(self, tag: str | None, path: Path | None, snapshot: Callable[[], Any]) -> None:
+        self._wanted = True
+
+    def pop_wanted(self) -> bool:
+        wanted = self._wanted
+        self._wanted = False
+        return wanted
 
 
 def _is_mid_epoch(state: Any) -> bool:

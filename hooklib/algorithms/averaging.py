@@ -12,22 +12,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import swa_utils
 
+from hooklib import tensors
 from hooklib.algorithms.needs import need_model
-from hooklib.backend import randomness, weights
-from hooklib.backend.wrappers import bare_model, named_modules, named_parameters, reshard, sharded_modules
 from hooklib.core import checks
 from hooklib.core.events import (
-    AVERAGED_WEIGHTS,
     CheckpointSaving,
     EpochCompleted,
     ModelReady,
     OptimizerStepCompleted,
+    RunResumed,
     TrainingEvent,
 )
-from hooklib.core.hooks import TrainerHook
-from hooklib.core.payload import around
-from hooklib.core.questions import RunResumed
-from hooklib.core.transformers import on
+from hooklib.core.hooks.hook import TrainerHook
+from hooklib.core.transformers.payload import around
+from hooklib.core.transformers.routing import on
 
 
 class _Averaging(TrainerHook):
@@ -46,10 +44,10 @@ class _Averaging(TrainerHook):
         """A copy of the model with the average as its weights, in eval mode."""
         if not self._average or self._model is None:
             raise ValueError(f"{self!r} has not started averaging yet.")
-        if sharded_modules(self._model):
+        if tensors.sharded_modules(self._model):
             raise ValueError("A sharded model cannot be copied. Use load_weights(checkpoint, averaged=True).")
         with self._swapped_in(self._average):
-            model: nn.Module = copy.deepcopy(bare_model(self._model))
+            model: nn.Module = copy.deepcopy(tensors.bare_model(self._model))
         return model.eval()
 
     def state_dict(self) -> dict[str, Any]:
@@ -65,10 +63,11 @@ class _Averaging(TrainerHook):
 
     @on(ModelReady, RunResumed)
     def _set_up(self, event: TrainingEvent) -> None:
-        self._model, self._access = need_model(self, event), event.access
-        self._live = {name: p for name, p in named_parameters(self._model).items() if p.is_floating_point()}
+        self._model = need_model(self, event)
+        self._access = event.access
+        self._live = {name: p for name, p in tensors.named_parameters(self._model).items() if p.is_floating_point()}
         self._average = {
-            name: weights.laid_out_like(self._live[name], tensor).to(self._live[name].device)
+            name: tensors.sharded_like(self._live[name], tensor).to(self._live[name].device)
             for name, tensor in self._average.items()
         }
         self._publish(self._average)
@@ -106,22 +105,22 @@ class _Averaging(TrainerHook):
     @contextmanager
     def _swapped_in(self, average: dict[str, Tensor]) -> Iterator[None]:
         live = list(self._live.values()) if average else []
-        with weights.preserved(live):
-            weights.assign(live, list(average.values()))
+        with tensors.preserved_values(live):
+            tensors.assign(live, list(average.values()))
             try:
                 yield
             finally:
-                reshard(self._model)
+                tensors.reshard(self._model)
 
-    def _publish(self, tensors: Mapping[str, Tensor]) -> None:
+    def _publish(self, average: Mapping[str, Tensor]) -> None:
         """Tell `restore_best` and checkpoints what stands in for the weights."""
-        if tensors:
+        published = self._access.averaged_weights
+        published.clear()
+        if average:
             own_name = {parameter: name for name, parameter in self._live.items()}
-            aliases = named_parameters(self._model, aliases=True).items()
-            shared = {alias: tensors[own_name[p]] for alias, p in aliases if p in own_name}
-            self._access.extra[AVERAGED_WEIGHTS] = {**tensors, **shared}
-        else:
-            self._access.extra.pop(AVERAGED_WEIGHTS, None)
+            aliases = tensors.named_parameters(self._model, aliases=True).items()
+            published.update(average)
+            published.update({alias: average[own_name[p]] for alias, p in aliases if p in own_name})
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_model": None, "_access": None, "_live": {}}
@@ -130,7 +129,9 @@ class _Averaging(TrainerHook):
 class EMA(_Averaging):
     """An exponential moving average of the parameters, which validation then uses.
 
-    It starts as a copy at the first update from `start_step` on, as torch's `AveragedModel` does.
+    Args:
+        decay: The share of the average that each update keeps.
+        start_step: The average starts as a copy at the first update from this one on, as torch's `AveragedModel` does.
 
     >>> ema = EMA(decay=0.9)
     >>> _ = hl.Trainer(model, optimizer, loss_fn, hooks=[ema], progress=False).fit(train, max_epochs=1)
@@ -143,7 +144,7 @@ class EMA(_Averaging):
     def __init__(self, decay: float = 0.999, *, start_step: int = 0) -> None:
         super().__init__()
         self.decay = checks.number("EMA's decay", decay, "[0, 1)")
-        self.start_step = checks.whole("EMA's start_step", start_step)
+        self.start_step = checks.whole_number("EMA's start_step", start_step)
         self.parameters = {"decay": decay, "start_step": start_step}
 
     def __call__(self, event: TrainingEvent, /) -> None:
@@ -152,10 +153,13 @@ class EMA(_Averaging):
 
 
 class SWA(_Averaging):
-    """The plain mean of the parameters at the end of each epoch from `start_epoch` on.
+    """The plain mean of the parameters at the end of each epoch, which validation then uses.
 
     Whenever the mean is used, batch-norm statistics are computed for it, in a pass over the training data.
-    Outside `Trainer`, give that data as `loader`, with the inputs first in each batch.
+
+    Args:
+        start_epoch: The first epoch that goes into the mean.
+        loader: Outside `Trainer`, the data for that pass, with the inputs first in each batch.
 
     >>> swa = SWA(start_epoch=2)
     >>> _ = hl.Trainer(model, optimizer, loss_fn, hooks=[swa], progress=False).fit(train, max_epochs=4)
@@ -167,7 +171,8 @@ class SWA(_Averaging):
 
     def __init__(self, start_epoch: int, *, loader: Iterable[Any] | None = None) -> None:
         super().__init__()
-        self.start_epoch, self.loader = checks.whole("SWA's start_epoch", start_epoch), loader
+        self.start_epoch = checks.whole_number("SWA's start_epoch", start_epoch)
+        self.loader = loader
         self.parameters = {"start_epoch": start_epoch}
 
     def __call__(self, event: TrainingEvent, /) -> None:
@@ -193,9 +198,9 @@ class SWA(_Averaging):
     @contextmanager
     def _swapped_in(self, average: dict[str, Tensor]) -> Iterator[None]:
         buffers = self._norm_buffers() if average else {}
-        with super()._swapped_in(average), weights.preserved(list(buffers.values())):
+        with super()._swapped_in(average), tensors.preserved_values(list(buffers.values())):
             if buffers:
-                with randomness.preserved(self._access.device), weights.modes_preserved(self._model):
+                with tensors.preserved_randomness(self._access.device), tensors.preserved_modes(self._model):
                     swa_utils.update_bn(self._passes(), _Runner(self._model))
             self._publish({**average, **{name: buffer.clone() for name, buffer in buffers.items()}})
             yield
@@ -205,10 +210,11 @@ class SWA(_Averaging):
             passes: Iterable[Callable[[], Any]] = self._access.training_passes()
             return passes
         inputs = (batch[0] if isinstance(batch, list | tuple) else batch for batch in self.loader)
-        return (functools.partial(bare_model(self._model), x.to(self._access.device)) for x in inputs)
+        return (functools.partial(tensors.bare_model(self._model), x.to(self._access.device)) for x in inputs)
 
     def _norm_buffers(self) -> dict[str, Tensor]:
-        norms = {n: m for n, m in named_modules(self._model).items() if isinstance(m, nn.modules.batchnorm._BatchNorm)}
+        modules = tensors.named_modules(self._model).items()
+        norms = {name: module for name, module in modules if isinstance(module, nn.modules.batchnorm._BatchNorm)}
         return {name: buffer for prefix, norm in norms.items() for name, buffer in norm.named_buffers(prefix)}
 
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from fnmatch import fnmatchcase
+from typing import Any
+from weakref import ref
 
 from torch import Tensor
 
+from hooklib import tensors
 from hooklib.algorithms.needs import need_model
-from hooklib.backend.wrappers import named_parameters
 from hooklib.core.errors import suggest
-from hooklib.core.events import EpochStarted, ModelReady, TrainingEvent
-from hooklib.core.hooks import TrainerHook
-from hooklib.core.source import show_call
-from hooklib.core.transformers import on
+from hooklib.core.events import EpochStarted, ModelReady, RunResumed, TrainingEvent
+from hooklib.core.hooks.hook import TrainerHook
+from hooklib.core.text.reprs import show_call
+from hooklib.core.transformers.routing import on
 
 
 class _Switch(TrainerHook):
@@ -21,11 +23,16 @@ class _Switch(TrainerHook):
     def __init__(self, name: str, patterns: tuple[str, ...]) -> None:
         if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
             raise TypeError(f"{name} takes patterns of parameter names, as in {name}('body.*'), not {patterns!r}.")
-        self.patterns, self.parameters = patterns, {"patterns": patterns}
-        self.base_hook_name, self._source = name, show_call(name, *patterns)
+        self.patterns = patterns
+        self.parameters = {"patterns": patterns}
+        self.base_hook_name = name
+
+    def __repr__(self) -> str:
+        return show_call(self.base_hook_name, *self.patterns)
 
     def _matching(self, event: TrainingEvent) -> dict[str, Tensor]:
-        named, matching = named_parameters(need_model(self, event), aliases=True), dict[str, Tensor]()
+        named = tensors.named_parameters(need_model(self, event), aliases=True)
+        matching = dict[str, Tensor]()
         for pattern in self.patterns:
             found = {n: p for n, p in named.items() if fnmatchcase(n, pattern) or n.startswith(f"{pattern}.")}
             if not found:
@@ -40,13 +47,28 @@ class _Switch(TrainerHook):
 
 class _Freeze(_Switch):
     trigger = (ModelReady,)
+    _settled: tuple[ref[Any], ...] = ()  # the histories of the runs in which it has had its turn
 
     def __call__(self, event: TrainingEvent, /) -> None:
-        if isinstance(event, ModelReady) and event.epoch:
-            return  # the run goes on, and may have unfrozen these since
+        if isinstance(event, ModelReady):
+            if event.epoch and any(history() is event.access.history for history in self._settled):
+                return  # the run goes on, and may have unfrozen these since
+            self._note_run(event)
         for parameter in self._matching(event).values():
             parameter.requires_grad_(False)
             parameter.grad = None
+
+    @on(RunResumed)
+    def _leave_it_to_the_checkpoint(self, event: RunResumed) -> None:
+        self._note_run(event)
+
+    def _note_run(self, event: TrainingEvent) -> None:
+        if event.access.history is not None:
+            alive = [history for history in self._settled if history() is not None]
+            self._settled = (*alive, ref(event.access.history))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_settled": ()}
 
 
 class _Unfreeze(_Switch):
@@ -64,9 +86,12 @@ class _Unfreeze(_Switch):
 
 
 def freeze(*patterns: str) -> TrainerHook:
-    """The hook that freezes the parameters whose names match, when the run starts.
+    """The hook that freezes the parameters whose names match, when the run starts or it joins the run.
 
-    A pattern is a shell-style one, or a module's name. To freeze later, add `| on(EpochStarted) | after(...)`.
+    To freeze later, add `| on(EpochStarted) | after(...)`. After a resume, what was frozen at the save is frozen.
+
+    Args:
+        patterns: Shell-style patterns of parameter names, or the names of modules.
 
     >>> _ = hl.attach([freeze("bias")], model=model)
     >>> model.bias.requires_grad
@@ -77,6 +102,9 @@ def freeze(*patterns: str) -> TrainerHook:
 
 def unfreeze(*patterns: str) -> TrainerHook:
     """The hook that makes the matching parameters trainable, at the start of an epoch.
+
+    Args:
+        patterns: Shell-style patterns of parameter names, or the names of modules.
 
     >>> unfreeze("body.*") | hl.after(epoch=3) | hl.once()
     unfreeze('body.*') | after(epoch=3) | once()

@@ -10,17 +10,18 @@ from attrs import evolve
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hooklib.backend import trees, weights
+from hooklib import tensors
 from hooklib.core import checks
 from hooklib.core.events import BatchPrepared, LossComputed, ModelReady
-from hooklib.core.hooks import TrainerHook
-from hooklib.core.transformers import on, priority
+from hooklib.core.hooks.hook import TrainerHook
+from hooklib.core.transformers.routing import on, priority
 
 
 class Mixup(TrainerHook):
     """Mixes each batch with a shuffled copy of itself, and the two losses in the same shares.
 
-    The share is drawn from Beta(alpha, alpha), and then the order, both from torch's random stream.
+    Args:
+        alpha: The share is drawn from Beta(alpha, alpha), and then the order, both from torch's random stream.
 
     >>> Mixup(alpha=0.4) | hl.until(epoch=90)
     Mixup(alpha=0.4) | until(epoch=90)
@@ -37,7 +38,7 @@ class Mixup(TrainerHook):
         self.reset()
 
     def __call__(self, event: BatchPrepared, /) -> BatchPrepared:
-        mixable = [leaf for _, leaf in trees.leaves(event.inputs) if _is_float(leaf)]
+        mixable = [leaf for leaf in tensors.tree_leaves(event.inputs) if _is_float(leaf)]
         if not mixable or event.targets is None or isinstance(event.inputs, Mapping):
             raise TypeError(
                 "Mixup needs batches (*inputs, targets) with floating-point inputs. Tokens cannot be mixed."
@@ -45,7 +46,7 @@ class Mixup(TrainerHook):
         share = float(torch.distributions.Beta(self.alpha, self.alpha).sample())
         order = torch.randperm(len(mixable[0])).to(mixable[0].device, non_blocking=True)
         self._mixed = _batch_number(event), share, order
-        inputs = trees.mapped(lambda x: share * x + (1 - share) * x[order] if _is_float(x) else x, event.inputs)
+        inputs = tensors.tree_map(lambda x: share * x + (1 - share) * x[order] if _is_float(x) else x, event.inputs)
         return evolve(event, inputs=inputs)
 
     @on(ModelReady)
@@ -59,7 +60,7 @@ class Mixup(TrainerHook):
         if self._mixed is None or self._mixed[0] != _batch_number(event):
             return None
         _, share, order = self._mixed
-        other = event.access.loss_fn(event.outputs, trees.mapped(lambda y: y[order], event.targets))
+        other = event.access.loss_fn(event.outputs, tensors.tree_map(lambda y: y[order], event.targets))
         return evolve(
             event, loss=share * event.loss + (1 - share) * (other["loss"] if isinstance(other, Mapping) else other)
         )
@@ -71,7 +72,12 @@ class Mixup(TrainerHook):
 class Distill(TrainerHook):
     """Makes the loss `(1 - weight) * loss + weight * temperature**2 * KL(teacher || student)`.
 
-    The teacher gets the same inputs, in eval mode and without gradients. Classes are the last dimension.
+    Classes are the last dimension of the outputs.
+
+    Args:
+        teacher: The model to learn from. It gets the same inputs, in eval mode and without gradients.
+        temperature: What both models' logits are divided by.
+        weight: The share of the teacher's term in the loss.
 
     >>> Distill(torch.nn.Linear(4, 3), temperature=4.0).parameters
     {'temperature': 4.0, 'weight': 0.5}
@@ -94,13 +100,14 @@ class Distill(TrainerHook):
             raise ValueError(
                 "Distill needs the batch's inputs and outputs. Return 'outputs' from step_fn, or emit both."
             )
-        with torch.no_grad(), weights.modes_preserved(self.teacher):
+        with torch.no_grad(), tensors.preserved_modes(self.teacher):
             self.teacher.eval()
             if isinstance(inputs, Mapping):
                 taught = self.teacher(**inputs)
             else:
                 taught = self.teacher(*inputs) if isinstance(inputs, tuple) else self.teacher(inputs)
-        student, teacher = self._softened(event.outputs), self._softened(taught)
+        student = self._softened(event.outputs)
+        teacher = self._softened(taught)
         divergence = functional.kl_div(student, teacher, reduction="batchmean", log_target=True)
         return evolve(event, loss=(1 - self.weight) * event.loss + self.weight * self.temperature**2 * divergence)
 

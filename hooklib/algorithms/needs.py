@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import nn
 
 from hooklib.core.events import TrainingEvent
-from hooklib.core.hooks import TrainerHook
+from hooklib.core.hooks.hook import TrainerHook
 
 
 def need_model(hook: TrainerHook, event: TrainingEvent) -> nn.Module:

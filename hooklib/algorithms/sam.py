@@ -7,19 +7,21 @@ from typing import Any
 
 import torch
 
-from hooklib.backend import gradients, weights
-from hooklib.backend.wrappers import sharded_modules
+from hooklib import tensors
 from hooklib.core import checks
 from hooklib.core.events import BatchPrepared, ModelReady
-from hooklib.core.hooks import Hook
-from hooklib.core.payload import wrap_step
-from hooklib.core.transformers import on
+from hooklib.core.hooks.hook import Hook
+from hooklib.core.transformers.payload import wrap_step
+from hooklib.core.transformers.routing import on
 
 
 class SAM(Hook):
-    """Takes each batch's gradient at the worst nearby weights, `rho` away, in a second pass.
+    """Sharpness-aware minimisation: takes each batch's gradient at the worst nearby weights, in a second pass.
 
     Batch-norm statistics and the reported loss are those of the first pass.
+
+    Args:
+        rho: How far away those weights are.
 
     >>> SAM(rho=0.1) | hl.after(epoch=5)
     SAM(rho=0.1) | after(epoch=5)
@@ -31,24 +33,24 @@ class SAM(Hook):
 
     @on(ModelReady)
     def _refuse_shards(self, event: ModelReady) -> None:
-        if sharded_modules(event.model):
+        if tensors.sharded_modules(event.model):
             raise ValueError("SAM needs each rank's own whole gradient, which fully_shard never holds. Use DDP.")
 
     def _two_passes(self, event: BatchPrepared, forward_backward: Callable[..., Any]) -> None:
-        parameters = gradients.parameters_of(event.optimizer)
+        parameters = tensors.parameters_of(event.optimizer)
         accumulated = [parameter.grad for parameter in parameters]
-        gradients.drop(parameters)
+        tensors.drop_gradients(parameters)
         try:
             forward_backward(sync=False)
             moved = [parameter for parameter in parameters if parameter.grad is not None]
-            ascent = gradients.present(moved)
+            ascent = tensors.gradients_of(moved)
         finally:
             for parameter, grad in zip(parameters, accumulated, strict=True):
                 parameter.grad = grad
         # The norm cancels any loss scale. After an overflow there is no direction, so the weights stay.
-        length = torch.nan_to_num(self.rho / (gradients.total_norm(ascent) + 1e-12), nan=0.0)
-        gradients.multiply(ascent, length)
-        with weights.preserved([*moved, *event.model.buffers()]):
+        length = torch.nan_to_num(self.rho / (tensors.total_norm(ascent) + 1e-12), nan=0.0)
+        tensors.multiply(ascent, length)
+        with tensors.preserved_values([*moved, *event.model.buffers()]):
             with torch.no_grad():
                 if moved:
                     torch._foreach_add_(moved, [step if step.is_sparse else step.nan_to_num_(0.0) for step in ascent])

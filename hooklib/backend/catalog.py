@@ -24,7 +24,8 @@ class ParameterCatalog(Mapping[str, CatalogEntry]):
     """Built when it is first read, and again when a group has been added."""
 
     def __init__(self, model: Any, groups: Callable[[], list[tuple[str, dict[str, Any]]]]) -> None:
-        self._model, self._groups = model, groups
+        self._model = model
+        self._groups = groups
         self._built_for: list[tuple[str, int]] | None = None
         self._entries: dict[str, CatalogEntry] = {}
 

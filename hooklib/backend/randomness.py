@@ -33,8 +33,13 @@ def restore(state: Mapping[str, Any], device: Any = None) -> None:
 
 
 @contextmanager
-def preserved(device: Any = None, seed: int | None = None) -> Iterator[None]:
-    """Leave the streams as they were found. With a `seed`, the host's streams start from it meanwhile."""
+def preserved_randomness(device: Any = None, seed: int | None = None) -> Iterator[None]:
+    """A context after which the random streams of Python, NumPy and torch are as they were before it.
+
+    Args:
+        device: An accelerator whose stream is put back too.
+        seed: If given, the CPU's streams start from it inside the context.
+    """
     state = capture(device)
     try:
         if seed is not None:

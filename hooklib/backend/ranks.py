@@ -51,7 +51,9 @@ class _Distributed(Ranks):
     def __init__(self) -> None:
         import torch.distributed as dist
 
-        self._dist, self.rank, self.size = dist, dist.get_rank(), dist.get_world_size()
+        self._dist = dist
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         if dist.group.WORLD not in _HOST_GROUPS:
             _HOST_GROUPS[dist.group.WORLD] = dist.new_group(backend="gloo")
         self.group = _HOST_GROUPS[dist.group.WORLD]

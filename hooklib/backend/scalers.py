@@ -18,7 +18,7 @@ def unscale_for_fused(optimizer: Any) -> bool:
     """
     if getattr(optimizer, "grad_scale", None) is not None:
         inverse = optimizer.grad_scale.double().reciprocal().float()
-        gradients.multiply(gradients.present(gradients.parameters_of(optimizer)), inverse)
+        gradients.multiply(gradients.gradients_of(gradients.parameters_of(optimizer)), inverse)
         optimizer.grad_scale = None
     return bool(optimizer.found_inf)
 

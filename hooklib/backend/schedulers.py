@@ -6,8 +6,8 @@ import copy
 import warnings
 from typing import Any
 
+from hooklib.backend.param_groups import write
 from hooklib.backend.wrappers import bare_optimizer, is_a
-from hooklib.core.param_groups import write
 
 
 def is_torch_scheduler(value: Any) -> bool:
@@ -25,7 +25,8 @@ class TorchSchedule:
             )
         if bare_optimizer(getattr(scheduler, "optimizer", optimizer)) is not optimizer:
             raise ValueError(f"The {type(scheduler).__name__} belongs to another optimizer. Build it for this one.")
-        self.scheduler, self.optimizer = scheduler, optimizer
+        self.scheduler = scheduler
+        self.optimizer = optimizer
         self.groups = len(optimizer.param_groups)
         self.start: dict[str, Any] | None = None
         if getattr(scheduler, "last_epoch", 0) <= 0:

@@ -25,7 +25,8 @@ def switches(model: Any) -> dict[str, list[str]] | None:
 def set_switches(model: Any, saved: Mapping[str, list[str]] | None, *, modes: bool) -> None:
     if saved is None or not is_module(model):
         return
-    frozen_names, resting = set(saved["frozen"]), set(saved["eval"])
+    frozen_names = set(saved["frozen"])
+    resting = set(saved["eval"])
     for name, parameter in named_parameters(model).items():
         parameter.requires_grad_(name not in frozen_names)
     if modes and "" not in resting:
@@ -52,15 +53,16 @@ class TrainingState:
             state["model"] = weights.state(self.model)
         return state
 
-    def misfit(self, state: Mapping[str, Any]) -> str | None:
+    def mismatch(self, state: Mapping[str, Any]) -> str | None:
         """Why this state cannot be loaded, if it cannot."""
         if is_module(self.model) and "model" in state:
             from hooklib.backend import weights
 
-            if problem := weights.misfit(self.model, state["model"]):
+            if problem := weights.mismatch(self.model, state["model"]):
                 return f"it is another model's: {problem}"
         for name, optimizer in self.optimizers.items():
-            own, saved = self._describe(optimizer), state["optimizers"][name]
+            own = self._describe(optimizer)
+            saved = state["optimizers"][name]
             if own["type"] != saved["type"]:
                 return f"its optimizer is {saved['type']}, not {own['type']}"
             count = len(own["groups"])
@@ -73,7 +75,7 @@ class TrainingState:
         if is_module(self.model) and "model" in state:
             from hooklib.backend import weights
 
-            weights.load(self.model, state["model"])
+            weights.set_weights(self.model, state["model"])
         elif is_module(self.model):
             warn("The saved run was given no model, so the weights are not restored.")
         for name, optimizer in self.optimizers.items():
@@ -98,9 +100,9 @@ class TrainingState:
             named = named_parameters(self.model)
             optimizer.add_param_group({"params": [named[name] for name in names]})
         parameters = gradients.parameters_of(optimizer)
-        state = trees.mapped(lambda leaf: leaf.clone() if hasattr(leaf, "clone") else leaf, saved["state"])
+        state = trees.tree_map(lambda leaf: leaf.clone() if hasattr(leaf, "clone") else leaf, saved["state"])
         for index, entries in state["state"].items():
-            entries.update({key: weights.laid_out_like(parameters[index], value) for key, value in entries.items()})
+            entries.update({key: weights.sharded_like(parameters[index], value) for key, value in entries.items()})
         rates = [group["lr"] for group in optimizer.param_groups]
         optimizer.load_state_dict(state)
         for group, rate in zip(optimizer.param_groups, rates, strict=True):

@@ -12,28 +12,33 @@ from typing import Any
 Path = tuple[Any, ...]
 
 
-def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def tree_leaves(tree: Any) -> list[Any]:
+    """All that is in `tree`, at any depth of mappings, lists and tuples."""
+    return [leaf for _, leaf in _with_paths(tree)]
+
+
+def _with_paths(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if isinstance(tree, Mapping):
         for key, value in tree.items():
-            yield from leaves(value, (*path, key))
+            yield from _with_paths(value, (*path, key))
     elif isinstance(tree, list | tuple):
         for index, value in enumerate(tree):
-            yield from leaves(value, (*path, index))
+            yield from _with_paths(value, (*path, index))
     else:
         yield path, tree
 
 
-def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    """The same containers, of the same types, around `function` of each leaf."""
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    """The containers of `tree`, with their types, around `function` of each leaf."""
     if isinstance(tree, MutableMapping):
         result = copy.copy(tree)
         for key, value in tree.items():
-            result[key] = mapped(function, value)
+            result[key] = tree_map(function, value)
         return result
     if isinstance(tree, Mapping):
-        return {key: mapped(function, value) for key, value in tree.items()}
+        return {key: tree_map(function, value) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
-        items = [mapped(function, value) for value in tree]
+        items = [tree_map(function, value) for value in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     return function(tree)
 
@@ -42,7 +47,7 @@ def fingerprint(tree: Any) -> str:
     """A digest of the tensors, arrays, numbers and texts in `tree`. Shards count by their shape alone."""
     digest = hashlib.sha256()
     torch = sys.modules.get("torch")
-    for path, leaf in leaves(tree):
+    for path, leaf in _with_paths(tree):
         if torch and isinstance(leaf, torch.Tensor):
             digest.update(repr((path, leaf.shape)).encode())
             if type(leaf).__name__ != "DTensor" and leaf.layout == torch.strided and not leaf.is_nested:

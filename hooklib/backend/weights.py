@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hooklib.backend.wrappers import bare_model, is_sharded, local, plain_name, whole
+from hooklib.backend.wrappers import bare_model, is_sharded, local, plain_name, unsharded
 
 
 def state(model: Any) -> dict[str, Any]:
@@ -19,8 +19,13 @@ def state(model: Any) -> dict[str, Any]:
     return {plain_name(name): value for name, value in bare_model(model).state_dict().items()}
 
 
-def snapshot(model: Any, replacements: Mapping[str, Tensor] | None = None) -> dict[str, Any]:
-    """A copy of the weights and buffers, kept off the accelerator unless it is sharded."""
+def copy_weights(model: Any, replacements: Mapping[str, Tensor] | None = None) -> dict[str, Any]:
+    """A copy of the weights and buffers, by name. It is kept off the accelerator, unless it is sharded.
+
+    Args:
+        model: The model to copy them from.
+        replacements: By name, tensors to copy in place of the model's own.
+    """
 
     def copied(value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -30,7 +35,7 @@ def snapshot(model: Any, replacements: Mapping[str, Tensor] | None = None) -> di
     return {name: copied(value) for name, value in {**state(model), **(replacements or {})}.items()}
 
 
-def misfit(model: Any, weights: Mapping[str, Any]) -> str | None:
+def mismatch(model: Any, weights: Mapping[str, Any]) -> str | None:
     """Why these weights cannot be this model's, if they cannot."""
     own = state(model)
     if missing := [name for name in own if name not in weights]:
@@ -43,14 +48,15 @@ def misfit(model: Any, weights: Mapping[str, Any]) -> str | None:
     return None
 
 
-def load(model: Any, weights: Mapping[str, Any]) -> None:
+def set_weights(model: Any, weights: Mapping[str, Any]) -> None:
+    """Load into `model` the `weights` that `copy_weights` or `load_weights` gave."""
     own = bare_model(model).state_dict()
-    fitted: Any = OrderedDict((name, laid_out_like(value, weights[plain_name(name)])) for name, value in own.items())
+    fitted: Any = OrderedDict((name, sharded_like(value, weights[plain_name(name)])) for name, value in own.items())
     fitted._metadata = getattr(own, "_metadata", None)
     bare_model(model).load_state_dict(fitted)
 
 
-def laid_out_like(target: Any, value: Any) -> Any:
+def sharded_like(target: Any, value: Any) -> Any:
     """`value`, sharded as `target` is."""
     if is_sharded(target) and isinstance(value, Tensor) and not is_sharded(value) and value.shape == target.shape:
         from torch.distributed.tensor import distribute_tensor
@@ -61,18 +67,20 @@ def laid_out_like(target: Any, value: Any) -> Any:
 
 def are_finite(weights: Mapping[str, Any]) -> bool:
     tensors = [value for value in weights.values() if isinstance(value, Tensor) and value.is_floating_point()]
-    return all([bool(whole(tensor.mul(0).sum()).isfinite()) for tensor in tensors])  # noqa: C419 (no rank may stop early)
+    finite = [bool(unsharded(tensor.mul(0).sum()).isfinite()) for tensor in tensors]  # no rank may stop early
+    return all(finite)
 
 
 def assign(targets: list[Tensor], values: list[Tensor]) -> None:
+    """Copy each of the `values` into its tensor among the `targets`."""
     if targets:
         with torch.no_grad():
             torch._foreach_copy_(local(targets), local(values))
 
 
 @contextmanager
-def preserved(tensors: list[Tensor]) -> Iterator[None]:
-    """Put these tensors' values back afterwards."""
+def preserved_values(tensors: list[Tensor]) -> Iterator[None]:
+    """A context after which the `tensors` have the values that they had before it."""
     with torch.no_grad():
         saved = [torch.empty_like(tensor) for tensor in tensors]
     assign(saved, tensors)
@@ -83,8 +91,8 @@ def preserved(tensors: list[Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def modes_preserved(model: nn.Module) -> Iterator[None]:
-    """Put each module's train or eval mode back afterwards."""
+def preserved_modes(model: nn.Module) -> Iterator[None]:
+    """A context after which each module of `model` is in the train or eval mode that it was in before."""
     modes = [(module, module.training) for module in model.modules()]
     try:
         yield

@@ -26,7 +26,13 @@ def shells(model: Any) -> Iterator[Any]:
             yield from shells(getattr(model, attribute))
 
 
+def device_of(model: Any) -> Any:
+    """Where the model's first parameter is, if it is a torch model and has one."""
+    return next((parameter.device for parameter in model.parameters()), None) if is_module(model) else None
+
+
 def bare_model(model: Any) -> Any:
+    """`model` without what `torch.compile` and DDP have put around it."""
     return list(shells(model))[-1]
 
 
@@ -36,11 +42,12 @@ def plain_name(name: str) -> str:
 
 
 def named_parameters(model: Any, *, aliases: bool = False) -> dict[str, Any]:
-    """The parameters by their plain names; with `aliases`, a shared one under each of its names."""
+    """The parameters of `model`, named as if it were bare. With `aliases`, a shared one is under each of its names."""
     return {plain_name(name): p for name, p in bare_model(model).named_parameters(remove_duplicate=not aliases)}
 
 
 def named_modules(model: Any) -> dict[str, Any]:
+    """The modules of `model`, named as if it were bare."""
     return {plain_name(name): module for name, module in bare_model(model).named_modules()}
 
 
@@ -56,7 +63,7 @@ def is_sharded(tensor: Any) -> bool:
     return type(tensor).__name__ == "DTensor"
 
 
-def whole(tensor: Any) -> Any:
+def unsharded(tensor: Any) -> Any:
     """A plain tensor. For a sharded one, every rank must call this."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
@@ -67,11 +74,11 @@ def local(tensors: list[Any]) -> list[Any]:
 
 
 def sharded_modules(model: Any) -> list[Any]:
-    """The modules that `fully_shard` manages."""
+    """The modules of `model` that `fully_shard` manages."""
     return [module for module in model.modules() if hasattr(module, "set_requires_gradient_sync")]
 
 
 def reshard(model: Any) -> None:
-    """Undo what a forward pass without a backward pass leaves gathered."""
+    """Shard again what a forward pass without a backward pass has left gathered in `model`."""
     for module in sharded_modules(model):
         module.reshard()

@@ -14,7 +14,7 @@ def is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def whole(name: str, value: Any, at_least: int = 0) -> int:
+def whole_number(name: str, value: Any, at_least: int = 0) -> int:
     """`value` as an int, if it is a whole number that is large enough."""
     problem = f"{name} must be a whole number of at least {at_least}, not {value!r}."
     if not is_number(value):

@@ -1,86 +1,23 @@
-"""Directives: what a hook decides, as a value."""
+"""Directives: what a hook decides, as a value. What each field means stands at its definition."""
 
 from __future__ import annotations
 
 import functools
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from attrs import field, fields, frozen, validators
 
 from hooklib.core import checks
+from hooklib.core import directive_fields as parts
+from hooklib.core import events as e
+from hooklib.core.directive_fields import Kind, Meaning, RateScale, means
 from hooklib.core.errors import DirectiveConflictError
-from hooklib.core.source import show_call
+from hooklib.core.text.reprs import show, show_call
 
 if TYPE_CHECKING:
-    from hooklib.core.hooks import TrainerHook
-
-_TAG = re.compile(r"\w[\w .=+-]{0,49}")
-
-
-def _settled(value: Any) -> Any:
-    """`value` in a form that cannot change and compares plainly."""
-    if isinstance(value, list | tuple):
-        return tuple(map(_settled, value))
-    return value.item() if getattr(value, "ndim", None) == 0 else value
-
-
-def _updates(values: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    if not isinstance(values, Mapping | None):
-        raise TypeError(f"An update maps field names to values, as in {{'lr': 0.1}}, not {values!r}.")
-    for name in values or ():
-        if not isinstance(name, str) or not name.strip():
-            raise ValueError(f"An update needs the name of a field, such as 'lr', not {name!r}.")
-        if name in ("params", "group_id"):
-            raise ValueError(f"A directive cannot update {name!r}. Change the optimizer's groups directly.")
-    return MappingProxyType({name: _settled(value) for name, value in (values or {}).items()})
-
-
-def _group_id(group: str | int) -> str:
-    if not isinstance(group, str | int) or not str(group).strip():
-        raise ValueError(f"A group id is a group's name, its index or 'all', not {group!r}.")
-    return str(group)
-
-
-def _group_updates(groups: Mapping[str, Mapping[str, Any]] | None) -> Mapping[str, Mapping[str, Any]]:
-    if not isinstance(groups, Mapping | None):
-        raise TypeError(f"parameter_group_updates looks like {{'all': {{'lr': 0.1}}}}, not {groups!r}.")
-    return MappingProxyType({_group_id(group): _updates(values) for group, values in (groups or {}).items()})
-
-
-def _norm(value: Any) -> float | None:
-    return None if value is None else checks.number("gradient_clip_norm", _settled(value), "[0, inf]")
-
-
-def _tags(tags: Iterable[str | None]) -> tuple[str | None, ...]:
-    unique = tuple(dict.fromkeys([tags] if isinstance(tags, str) else tags))
-    for tag in unique:
-        if tag is not None and not (isinstance(tag, str) and _TAG.fullmatch(tag)):
-            raise ValueError(
-                f"The tag {tag!r} is not a name. Use up to 50 letters, digits, spaces and '_.=+-', "
-                "and choose the folder with checkpoint_dir."
-            )
-    return unique
-
-
-@frozen
-class RateScale:
-    """One change of a group's factor."""
-
-    factor: float = field(converter=_settled)
-    group: str = field(default="all", converter=_group_id)
-    min_lr: float = field(default=0.0, converter=_settled)
-
-    def __attrs_post_init__(self) -> None:
-        checks.number("scale_lr's factor", self.factor, "(0, inf)")
-        checks.number("scale_lr's min_lr", self.min_lr)
-
-
-def _scales(scales: Iterable[Any]) -> tuple[RateScale, ...]:
-    return tuple(scale if isinstance(scale, RateScale) else RateScale(*scale) for scale in scales)
-
+    from hooklib.core.hooks.hook import TrainerHook
 
 _FLAG = validators.instance_of(bool)
 
@@ -89,26 +26,109 @@ _FLAG = validators.instance_of(bool)
 class TrainingDirective:
     """What the loop should do. On the left of a pipe, it is the hook that always returns it.
 
+    Args:
+        parameter_group_updates: By group id, or "all", new values for fields of the optimizer's groups.
+        gradient_clip_norm: Clip the gradients of the update in hand to this norm.
+        disable_gradient_clipping: Do not clip the update in hand.
+        skip_optimizer_step: Drop the gradients of the update in hand.
+        skip_scheduler_step: Hold the schedule once.
+        scheduler_state_updates: New values for entries of a torch scheduler's state.
+        stop_after_step: End the run after the update in hand.
+        skip_batch: Leave out the batch in hand.
+        end_epoch: Leave out the rest of the epoch.
+        defer_step: Go on accumulating, although the window is full.
+        schedule: A pure schedule that takes over, at the same `t`.
+        lr_scales: Changes of the rates, as `scale_lr` makes them.
+        restart_schedule: Take the schedule back to its start.
+        save_tags: Write a checkpoint under each of these tags. None is the default tag.
+        reason: Why, for the journal.
+
     >>> TrainingDirective(parameter_group_updates={"all": {"weight_decay": 0.0}}, reason="fine-tuning")
     TrainingDirective(parameter_group_updates={'all': {'weight_decay': 0.0}}, reason='fine-tuning')
     """
 
-    parameter_group_updates: Mapping[str, Mapping[str, Any]] = field(default=None, converter=_group_updates, hash=False)
-    gradient_clip_norm: float | None = field(default=None, converter=_norm)
-    disable_gradient_clipping: bool = field(default=False, validator=_FLAG)
-    skip_optimizer_step: bool = field(default=False, validator=_FLAG)
-    skip_scheduler_step: bool = field(default=False, validator=_FLAG)
-    scheduler_state_updates: Mapping[str, Any] = field(default=None, converter=_updates, hash=False)
-    stop_after_step: bool = field(default=False, validator=_FLAG)
-    skip_batch: bool = field(default=False, validator=_FLAG)
-    end_epoch: bool = field(default=False, validator=_FLAG)
-    defer_step: bool = field(default=False, validator=_FLAG)
-    schedule: Callable[[float, int], float] | None = field(
-        default=None, validator=validators.optional(checks.valid(checks.function))
+    parameter_group_updates: Mapping[str, Mapping[str, Any]] = field(
+        default=None,
+        converter=parts.as_group_updates,
+        hash=False,
+        metadata=means("rates", parts.group_words, merge=parts.same_group_fields),
     )
-    lr_scales: tuple[RateScale, ...] = field(default=(), converter=_scales)
-    restart_schedule: bool = field(default=False, validator=_FLAG)
-    save_tags: tuple[str | None, ...] = field(default=(), converter=_tags)
+    gradient_clip_norm: float | None = field(
+        default=None,
+        converter=parts.as_norm,
+        metadata=means(
+            "update",
+            lambda norm: [f"clip gradients to {norm:.4g}"],
+            events=e.up_to(e.GradientsUnscaled),
+            merge=parts.smaller,
+        ),
+    )
+    disable_gradient_clipping: bool = field(
+        default=False,
+        validator=_FLAG,
+        metadata=means("update", "no clipping", events=e.up_to(e.GradientsUnscaled)),
+    )
+    skip_optimizer_step: bool = field(
+        default=False,
+        validator=_FLAG,
+        metadata=means("update", "skip the update", events=e.up_to(e.OptimizerStepStarting)),
+    )
+    skip_scheduler_step: bool = field(
+        default=False,
+        validator=_FLAG,
+        metadata=means("update", "hold the schedule", events=e.up_to(e.EpochCompleted)),
+    )
+    scheduler_state_updates: Mapping[str, Any] = field(
+        default=None,
+        converter=parts.as_updates,
+        hash=False,
+        metadata=means("rates", parts.scheduler_words, merge=parts.same_scheduler_fields),
+    )
+    stop_after_step: bool = field(
+        default=False,
+        validator=_FLAG,
+        metadata=means("run", "stop", events=e.up_to(e.CheckpointSaved)),
+    )
+    skip_batch: bool = field(
+        default=False,
+        validator=_FLAG,
+        metadata=means("batches", "skip the batch", events=(e.BatchPrepared, e.ForwardCompleted, e.LossComputed)),
+    )
+    end_epoch: bool = field(
+        default=False,
+        validator=_FLAG,
+        metadata=means("batches", "end the epoch", events=e.up_to(e.MetricsReported)[1:]),
+    )
+    defer_step: bool = field(
+        default=False,
+        validator=_FLAG,
+        metadata=means("batches", "defer the update", events=e.PASS_EVENTS),
+    )
+    schedule: Callable[[float, int], float] | None = field(
+        default=None,
+        validator=validators.optional(checks.valid(checks.function)),
+        metadata=means("rates", lambda schedule: [f"change the schedule to {show(schedule)}"]),
+    )
+    lr_scales: tuple[RateScale, ...] = field(
+        default=(),
+        converter=parts.as_scales,
+        metadata=means("rates", lambda scales: [], merge=parts.joined),  # the journal gives the rates that result
+    )
+    restart_schedule: bool = field(
+        default=False,
+        validator=_FLAG,
+        metadata=means("rates", "restart the schedule"),
+    )
+    save_tags: tuple[str | None, ...] = field(
+        default=(),
+        converter=parts.as_tags,
+        metadata=means(
+            "run",
+            parts.save_words,
+            events=(*e.up_to(e.EpochCompleted), e.RunCompleted),
+            merge=parts.joined,
+        ),
+    )
     reason: str | None = field(default=None, validator=validators.optional(validators.instance_of(str)))
 
     def __attrs_post_init__(self) -> None:
@@ -116,7 +136,7 @@ class TrainingDirective:
             raise ValueError("Give gradient_clip_norm or disable_gradient_clipping, not both.")
 
     def __or__(self, transformer: Callable[[Any], Any]) -> TrainerHook:
-        from hooklib.core.chains import as_hook
+        from hooklib.core.hooks.hook import as_hook
 
         return as_hook(self).bind(transformer)
 
@@ -140,30 +160,52 @@ class TrainingDirective:
                 return show_call("TrainingDirective", **everything)
 
 
-ACTIONS = tuple(attribute.name for attribute in fields(TrainingDirective) if attribute.name != "reason")
+# An action is a field through which a directive asks for something: any but its reason.
+ACTIONS: Mapping[str, Meaning] = {
+    attribute.name: attribute.metadata["meaning"] for attribute in fields(TrainingDirective) if attribute.metadata
+}
+
+
+def actions_on(*kinds: Kind) -> tuple[str, ...]:
+    return tuple(name for name, meaning in ACTIONS.items() if meaning.kind in kinds)
 
 
 def actions(directive: TrainingDirective) -> list[str]:
-    """The fields through which `directive` asks for something."""
+    """The fields that `directive` sets. A clip norm of 0 is set."""
     return [name for name in ACTIONS if (value := getattr(directive, name)) or type(value) is float]
+
+
+def phrases(directive: TrainingDirective) -> list[str]:
+    """What a directive asks for, in the journal's words: its flags, then its values."""
+    flags: list[str] = []
+    values: list[str] = []
+    for name in actions(directive):
+        words = ACTIONS[name].words
+        if isinstance(words, str):
+            flags.append(words)
+        else:
+            values += words(getattr(directive, name))
+    return flags + values
 
 
 def keywords(directive: TrainingDirective) -> dict[str, Any]:
     """The keywords that build `directive`, in built-in containers."""
+    result = {name: _plain(getattr(directive, name)) for name in actions(directive)}
+    if directive.reason is not None:
+        result["reason"] = directive.reason
+    return result
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, MappingProxyType):
-            return {key: plain(item) for key, item in value.items()}
-        if isinstance(value, RateScale):
-            return value.factor, value.group, value.min_lr
-        return tuple(map(plain, value)) if isinstance(value, tuple) else value
 
-    names = actions(directive) + ["reason"] * (directive.reason is not None)
-    return {name: plain(getattr(directive, name)) for name in names}
+def _plain(value: Any) -> Any:
+    if isinstance(value, MappingProxyType):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, RateScale):
+        return value.factor, value.group, value.min_lr
+    return tuple(map(_plain, value)) if isinstance(value, tuple) else value
 
 
 def stop(reason: str | None = None) -> TrainingDirective:
-    """End the run after the step in hand.
+    """End the run after the step in hand. `reason` goes into the journal, and becomes the history's `stop_reason`.
 
     >>> stop("diverged").stop_after_step
     True
@@ -172,7 +214,7 @@ def stop(reason: str | None = None) -> TrainingDirective:
 
 
 def skip_step(reason: str | None = None) -> TrainingDirective:
-    """Drop the gradients of the update in hand.
+    """Drop the gradients of the update in hand. `reason` goes into the journal.
 
     >>> skip_step("outlier").skip_optimizer_step
     True
@@ -181,7 +223,12 @@ def skip_step(reason: str | None = None) -> TrainingDirective:
 
 
 def scale_lr(factor: float, *, group: str | int = "all", min_lr: float = 0.0) -> TrainingDirective:
-    """Multiply a group's rate from now on, on top of any schedule. A cut goes no lower than `min_lr`.
+    """Multiply the learning rate from now on, on top of any schedule.
+
+    Args:
+        factor: What to multiply it by.
+        group: The name or index of one parameter group, or "all".
+        min_lr: A cut goes no lower than this rate.
 
     >>> scale_lr(0.1) | hl.call_every(30)
     scale_lr(0.1) | call_every(30)
@@ -201,6 +248,9 @@ def restart_schedule() -> TrainingDirective:
 def save(tag: str | None = None) -> TrainingDirective:
     """Write a checkpoint at the next point between updates.
 
+    Args:
+        tag: The start of the file's name. `keep_last` counts for each tag apart.
+
     >>> save("best") | hl.when(hl.improved("val_loss"))
     save('best') | when(improved('val_loss'))
     """
@@ -208,7 +258,7 @@ def save(tag: str | None = None) -> TrainingDirective:
 
 
 def merge(*directives: TrainingDirective | None) -> TrainingDirective:
-    """One directive that does all that these do.
+    """One directive that does all that these `directives` do. None is passed over.
 
     Flags are or-ed, factors multiply, the smaller clip norm wins and all reasons are kept.
     Two values for one field raise `DirectiveConflictError`.
@@ -218,40 +268,17 @@ def merge(*directives: TrainingDirective | None) -> TrainingDirective:
     """
     merged: dict[str, Any] = {}
     for directive in directives:
-        if not isinstance(directive, TrainingDirective | None):
+        if directive is None:
+            continue
+        if not isinstance(directive, TrainingDirective):
             raise TypeError(f"merge takes directives, each as an argument of its own, not {directive!r}.")
-        for name, value in keywords(directive).items() if directive else ():
-            merged[name] = _COMBINE.get(name, _same)(name, merged[name], value) if name in merged else value
+        for name, value in keywords(directive).items():
+            if name not in merged:
+                merged[name] = value
+            elif name == "reason":
+                merged[name] += f"; {value}"
+            else:
+                merged[name] = ACTIONS[name].merge(name, merged[name], value)
     if "gradient_clip_norm" in merged and "disable_gradient_clipping" in merged:
         raise DirectiveConflictError("One directive sets gradient_clip_norm and another disables clipping.")
     return TrainingDirective(**merged)
-
-
-def _same(name: str, first: Any, second: Any) -> Any:
-    if first is not second and first != second:
-        raise DirectiveConflictError(f"{name} is set both to {first!r} and to {second!r}.")
-    return first
-
-
-def _same_fields(owner: str, first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    for name in first.keys() & second.keys():
-        _same(f"{name!r} of {owner}", first[name], second[name])
-    return first | second
-
-
-def _same_groups(_: str, first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    for one in first:
-        for other in second:
-            if one == other or "all" in (one, other):
-                _same_fields(f"group {other if one == 'all' else one!r}", first[one], second[other])
-    return {group: first.get(group, {}) | second.get(group, {}) for group in first | second}
-
-
-_COMBINE: dict[str, Callable[[str, Any, Any], Any]] = {
-    "parameter_group_updates": _same_groups,
-    "scheduler_state_updates": lambda _, first, second: _same_fields("the scheduler", first, second),
-    "gradient_clip_norm": lambda _, first, second: min(first, second),
-    "lr_scales": lambda _, first, second: first + second,
-    "save_tags": lambda _, first, second: first + second,
-    "reason": lambda _, first, second: f"{first}; {second}",
-}

@@ -33,9 +33,11 @@ class CheckpointError(OSError, ValueError):
 
 def warn(message: str) -> None:
     """Warn, pointing at the nearest line outside hooklib."""
-    frame, level = sys._getframe(), 1
+    frame = sys._getframe()
+    level = 1
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, HooklibWarning, stacklevel=level)
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Iterable, Mapping
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
 from attrs import evolve, field, frozen
 
+from hooklib.core.access import EMPTY, StepIdentity, TrainingAccess
 from hooklib.core.metrics import Metrics
+from hooklib.core.text.docs import also_takes
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -17,46 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 CompletionReason = Literal["normal_completion", "stopped", "interrupted", "failed"]
-AVERAGED_WEIGHTS = "averaged_weights"  # in `extra`: by name, the tensors that stand in at validation
-_EMPTY: Mapping[str, Any] = MappingProxyType({})
-
-
-@frozen(eq=False, slots=False)
-class TrainingAccess:
-    """The objects of the run. Those that the loop did not give are None."""
-
-    model: Any = field(default=None, repr=False)
-    parameter_catalog: Mapping[str, Any] = field(default=_EMPTY, repr=False)
-    optimizer: Any = field(default=None, repr=False)
-    scheduler: Any = field(default=None, repr=False)
-    scaler: Any = field(default=None, repr=False)
-    device: Any = None
-    max_epochs: int | None = None
-    max_steps: int | None = None
-    extra: dict[str, Any] = field(factory=dict, repr=False)
-    metrics: Mapping[str, float] = _EMPTY
-    history: Any = field(default=None, repr=False)
-    loss_fn: Any = field(default=None, repr=False)
-    batches_per_epoch: int | None = None
-    training_passes: Callable[[], Iterable[Callable[[], Any]]] | None = field(default=None, repr=False)
-    host: str = ""
-    real_rates: Callable[[], list[float]] | None = field(default=None, repr=False)
-    clock: Callable[[], float] = field(default=time.monotonic, repr=False)
-
-
-@frozen(slots=False)
-class StepIdentity:
-    """Where the run is. Epochs and batches count from 1; `optimizer_step` counts applied updates."""
-
-    epoch: int = 0
-    batch: int = 0
-    global_batch_step: int = 0
-    optimizer_step: int = 0
-    accumulation_index: int = 0
-    accumulation_steps: int = 1
-    rank: int = 0
-    world_size: int = 1
-    attempted_updates: int = 0
+Scope = Literal["run", "epoch", "batch", "validation"]
 
 
 @frozen(eq=False, slots=False)
@@ -71,11 +32,9 @@ class TrainingEvent:
     access: TrainingAccess = field(repr=False)
     identity: StepIdentity | None = None
 
-    _counter: ClassVar[str | None] = None  # the field of the identity that `call_every` counts by default
-    _asks: ClassVar[str | None] = None  # set on the run's own questions to its hooks
-
     @property
     def epoch(self) -> int:
+        """The epoch, from 1. It is 0 before the first."""
         return self.identity.epoch if self.identity else 0
 
     @property
@@ -85,10 +44,12 @@ class TrainingEvent:
 
     @property
     def model(self) -> Any:
+        """The model that is trained."""
         return self.access.model
 
     @property
     def optimizer(self) -> Any:
+        """The optimizer. Of several, the one that is stepping, or else the first."""
         return self.access.optimizer
 
     @property
@@ -105,45 +66,58 @@ class TrainingEvent:
             return float(self.access.optimizer.param_groups[0]["lr"])
         return self.access.real_rates()[0]
 
-    def _following(self, previous: Self) -> Self:
-        """This changed copy of `previous`, with whatever depends on the change brought up to date."""
-        return self
-
 
 @frozen(eq=False, slots=False)
 class ModelReady(TrainingEvent):
-    """The run starts, or goes on after a pause. Hooks set themselves up here."""
+    """The run starts or goes on after a pause, or this hook has joined it. Hooks set themselves up here."""
 
 
 @frozen(eq=False, slots=False)
 class EpochStarted(TrainingEvent):
     """An epoch begins."""
 
-    _counter = "epoch"
-
 
 @frozen(eq=False, slots=False, kw_only=True)
 class BatchPrepared(TrainingEvent):
-    """A batch is on the device."""
+    """A batch is on the device.
+
+    Args:
+        inputs: What the model will be given. Several inputs make a tuple.
+        targets: What the loss will compare the outputs with.
+        metadata: What else the loop knows. From `Trainer`: `is_last`, true for an epoch's last batch.
+    """
 
     inputs: Any = None
     targets: Any = None
-    metadata: Mapping[str, Any] = _EMPTY
-    _counter = "global_batch_step"
+    metadata: Mapping[str, Any] = EMPTY
 
 
 @frozen(eq=False, slots=False, kw_only=True)
 class ForwardCompleted(TrainingEvent):
-    """The model has run. `captures` holds the activations that hooks asked for with `capture`."""
+    """The model has run.
+
+    Args:
+        outputs: What it returned.
+        captures: By module name, the activations that hooks asked for with `capture`.
+    """
 
     outputs: Any = None
-    captures: Mapping[str, Any] = _EMPTY
-    _counter = "global_batch_step"
+    captures: Mapping[str, Any] = EMPTY
 
 
 @frozen(eq=False, slots=False, kw_only=True)
 class LossComputed(TrainingEvent):
-    """The loss is known. `backward_loss` is the loss weighted for accumulation, and follows a new `loss`."""
+    """The loss is known.
+
+    Args:
+        loss: The batch's loss.
+        backward_loss: The loss weighted for accumulation. It follows a new `loss`.
+        outputs: What the model returned.
+        targets: The batch's targets.
+        inputs: The batch's inputs.
+        divisor: What the loop divides the loss by, for accumulation.
+        edited: Whether a hook has changed `backward_loss` itself.
+    """
 
     loss: Tensor
     backward_loss: Any = None
@@ -152,120 +126,167 @@ class LossComputed(TrainingEvent):
     inputs: Any = None
     _divisor: Any = field(default=1, repr=False)
     _edited: bool = field(default=False, repr=False)
-    _counter = "global_batch_step"
-
-    def _following(self, previous: Self) -> Self:
-        if self.backward_loss is not previous.backward_loss:
-            return evolve(self, edited=True)
-        if self.loss is previous.loss:
-            return self
-        weighted = self.loss / self._divisor
-        if self._edited:
-            weighted = weighted + (previous.backward_loss - previous.loss / self._divisor)
-        return evolve(self, backward_loss=weighted)
 
 
 @frozen(eq=False, slots=False, kw_only=True)
 class BackwardCompleted(TrainingEvent):
-    """The batch's gradients have been added."""
+    """The batch's gradients have been added.
+
+    Args:
+        gradients_are_scaled: Whether they are still multiplied by a loss scale.
+        optimizer_step_due: Whether this batch fills the accumulation window.
+    """
 
     gradients_are_scaled: bool = False
     optimizer_step_due: bool = True
-    _counter = "global_batch_step"
 
 
 @frozen(eq=False, slots=False, kw_only=True)
 class GradientsUnscaled(TrainingEvent):
-    """The update's true gradients are there. `reduced_summary["grad_norm"]` is a tensor on the device."""
+    """The update's true gradients are there.
 
-    reduced_summary: Mapping[str, Any] = _EMPTY
-    _counter = "attempted_updates"
+    Args:
+        reduced_summary: Holds `grad_norm`, a tensor on the device that is the same on all ranks.
+    """
+
+    reduced_summary: Mapping[str, Any] = EMPTY
 
 
 @frozen(eq=False, slots=False, kw_only=True)
 class GradientsClipped(TrainingEvent):
-    """Clipping is over. `total_norm` is the norm before it, and `max_norm` is None if there was none."""
+    """Clipping is over.
+
+    Args:
+        max_norm: The norm that the gradients were clipped to, or None if they were not.
+        total_norm: Their norm before that.
+    """
 
     max_norm: float | None = None
     total_norm: Any = None
-    _counter = "attempted_updates"
 
 
 @frozen(eq=False, slots=False, kw_only=True)
 class OptimizerStepStarting(TrainingEvent):
-    """The last chance to skip the update. The payload says whether it is being skipped already."""
+    """The last chance to skip the update.
+
+    Args:
+        skip_optimizer_step: Whether it is being skipped already.
+        reason: Why, if it is.
+    """
 
     skip_optimizer_step: bool = False
     reason: str | None = None
-    _counter = "attempted_updates"
 
 
 @frozen(eq=False, slots=False)
 class OptimizerStepCompleted(TrainingEvent):
     """The weights have really changed, and a per-step schedule has moved."""
 
-    _counter = "optimizer_step"
-
 
 @frozen(eq=False, slots=False, kw_only=True)
 class BatchCompleted(TrainingEvent):
-    """The batch is done. `loss` is detached and still on the device."""
+    """The batch is done.
+
+    Args:
+        loss: Its loss, detached and still on the device.
+    """
 
     loss: Any = None
-    _counter = "global_batch_step"
 
 
 @frozen(eq=False, slots=False, kw_only=True)
 class ValidationCompleted(TrainingEvent):
-    """A validation is over. `target_losses` has each named set's loss, and `total_loss` their sum."""
+    """A validation is over.
+
+    Args:
+        total_loss: The validation loss, or the sum of the named sets' losses.
+        target_losses: The loss of each named set.
+        evaluation_kind: "validation", unless your own loop emits another.
+    """
 
     total_loss: float | None = None
-    target_losses: Mapping[str, float] = _EMPTY
+    target_losses: Mapping[str, float] = EMPTY
     evaluation_kind: str = "validation"
-    _counter = "epoch"
 
 
 @frozen(eq=False, slots=False, kw_only=True)
 class MetricsReported(TrainingEvent):
-    """A row joins the history. `row` holds the values that are new."""
+    """A row joins the history.
 
-    row: Mapping[str, float] = _EMPTY
+    Args:
+        row: The values that are new.
+        mid_epoch: Whether more of the epoch is to come.
+    """
+
+    row: Mapping[str, float] = EMPTY
     mid_epoch: bool = False
-    _counter = "epoch"
-
-    def _following(self, previous: Self) -> Self:
-        metrics = self.access.metrics
-        if not isinstance(metrics, Metrics):
-            return self
-        return evolve(self, access=evolve(self.access, metrics=metrics.updated(self.row, metrics.rows)))
 
 
 @frozen(eq=False, slots=False)
 class EpochCompleted(TrainingEvent):
     """An epoch is over. It is the trigger of a hook that names none."""
 
-    _counter = "epoch"
-
 
 @frozen(eq=False, slots=False, kw_only=True)
 class CheckpointSaving(TrainingEvent):
-    """A checkpoint is about to be written to `path`."""
+    """A checkpoint is about to be written.
+
+    Args:
+        path: Where it will be.
+    """
 
     path: Path
 
 
 @frozen(eq=False, slots=False, kw_only=True)
 class CheckpointSaved(TrainingEvent):
-    """The checkpoint at `path` is on disk."""
+    """A checkpoint is on disk.
+
+    Args:
+        path: Where it is.
+    """
 
     path: Path
 
 
 @frozen(eq=False, slots=False, kw_only=True)
 class RunCompleted(TrainingEvent):
-    """The run is over, however it ended. Hooks clean up here."""
+    """The run is over, however it ended. Hooks clean up here.
+
+    Args:
+        completion_reason: "normal_completion", "stopped" by a hook, "interrupted" or "failed".
+    """
 
     completion_reason: CompletionReason = "normal_completion"
+
+
+@frozen(eq=False, slots=False)
+class SetUpEvent(TrainingEvent):
+    """An event that is no moment of training. Only hooks that name it get it, and it takes no directive."""
+
+
+@frozen(eq=False, slots=False)
+class MetricsKnown(SetUpEvent):
+    """All metrics are known by name. A hook that watches one checks here that it is among them."""
+
+
+@frozen(eq=False, slots=False, kw_only=True)
+class RunResumed(SetUpEvent):
+    """The model and the hooks have been given their saved state.
+
+    Args:
+        schedule_changes: Pairs of an epoch and a function from schedule to schedule. A schedule that is code
+            cannot be saved, so a hook that had made one adds its changes here, in a changed copy of the event.
+    """
+
+    schedule_changes: tuple[tuple[int, Callable[[Any], Any]], ...] = ()
+
+
+@frozen(eq=False, slots=False, kw_only=True)
+class ScopeOpening(TrainingEvent):
+    """What an `around` hook and its gates are given."""
+
+    scope: Scope
 
 
 PASS_EVENTS = (BatchPrepared, ForwardCompleted, LossComputed, BackwardCompleted)
@@ -273,6 +294,7 @@ OPTIMIZER_EVENTS = (GradientsUnscaled, GradientsClipped, OptimizerStepStarting, 
 STEP_EVENTS = (*PASS_EVENTS, *OPTIMIZER_EVENTS, BatchCompleted)
 CLOSING_EVENTS = (ValidationCompleted, MetricsReported, EpochCompleted)
 CHECKPOINT_EVENTS = (CheckpointSaving, CheckpointSaved)
+SET_UP_EVENTS = (MetricsKnown, RunResumed)
 EVENTS: tuple[type[TrainingEvent], ...] = (
     ModelReady,
     EpochStarted,
@@ -281,3 +303,34 @@ EVENTS: tuple[type[TrainingEvent], ...] = (
     *CHECKPOINT_EVENTS,
     RunCompleted,
 )
+
+_with_common_arguments = also_takes("access: The objects of the run.\nidentity: Where the run is.")
+for _kind in (TrainingEvent, *EVENTS, *SET_UP_EVENTS):
+    _with_common_arguments(_kind)
+
+
+def up_to(last: type[TrainingEvent]) -> tuple[type[TrainingEvent], ...]:
+    """The events from the start of a run to this one."""
+    return EVENTS[: EVENTS.index(last) + 1]
+
+
+def brought_up_to_date(changed: Any, previous: Any) -> TrainingEvent:
+    """A hook's changed copy of an event, in which whatever depends on the change follows it."""
+    if isinstance(changed, LossComputed):
+        return _with_backward_loss(changed, previous)
+    event: TrainingEvent = changed
+    if isinstance(event, MetricsReported) and isinstance(event.metrics, Metrics):
+        metrics = event.metrics.updated(event.row, event.metrics.rows)
+        return evolve(event, access=evolve(event.access, metrics=metrics))
+    return event
+
+
+def _with_backward_loss(changed: LossComputed, previous: LossComputed) -> LossComputed:
+    if changed.backward_loss is not previous.backward_loss:
+        return evolve(changed, edited=True)
+    if changed.loss is previous.loss:
+        return changed
+    weighted = changed.loss / changed._divisor
+    if changed._edited:
+        weighted = weighted + (previous.backward_loss - previous.loss / changed._divisor)
+    return evolve(changed, backward_loss=weighted)

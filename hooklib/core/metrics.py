@@ -52,7 +52,7 @@ def not_reported(subject: str, name: str, names: Collection[str]) -> MetricNotFo
 
 
 @frozen(eq=False, repr=False, slots=False)
-class Catalog:
+class ExpectedMetrics:
     """What a loop knows about its metrics before they are reported."""
 
     names: tuple[str, ...] = ()
@@ -68,15 +68,15 @@ class Metrics(Mapping[str, float]):
     latest: dict[str, float] = field(factory=dict)
     stamps: dict[str, int] = field(factory=dict)
     rows: int = 0
-    catalog: Catalog = Catalog()
+    expected: ExpectedMetrics = ExpectedMetrics()
 
     def updated(self, values: Mapping[str, float], row: int) -> Metrics:
-        return Metrics({**self.latest, **values}, self.stamps | dict.fromkeys(values, row), row, self.catalog)
+        return Metrics({**self.latest, **values}, self.stamps | dict.fromkeys(values, row), row, self.expected)
 
     def __getitem__(self, name: str) -> float:
         if name in self.latest:
             return self.latest[name]
-        found = first_present(spellings(str(name)), self.latest, self.catalog.loose)
+        found = first_present(spellings(str(name)), self.latest, self.expected.loose)
         if found is None:
             raise not_reported("A hook reads", name, self.latest)
         return self.latest[found]
@@ -89,3 +89,22 @@ class Metrics(Mapping[str, float]):
 
     def __repr__(self) -> str:
         return repr(self.latest)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"expected": state.get("catalog")} | state)  # its name in pickles of 0.1.0
+
+
+def as_number(name: Any, value: Any) -> float:
+    """A reported value as a float. It may be a number, a NumPy scalar or a tensor of one element."""
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"A metric's name must be text, not {name!r}.")
+    if is_bookkeeping(name):
+        raise ValueError(f"The run fills in {name!r} itself. Leave it out, or report it under another name.")
+    try:
+        number = value.item() if hasattr(value, "item") else value
+        if not isinstance(number, str | bytes):
+            return float(number)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    what = f"has the shape {tuple(value.shape)}: report its mean" if hasattr(value, "shape") else f"is {value!r}"
+    raise TypeError(f"The metric {name!r} must be one number, but it {what}.")

@@ -7,23 +7,27 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from hooklib.core import html
-from hooklib.core.chains import HookLike, as_hook, as_hooks
 from hooklib.core.directives import TrainingDirective
-from hooklib.core.dispatch import Verdict, dispatch, merged
+from hooklib.core.dispatch.calling import Verdict, dispatch, merged
+from hooklib.core.dispatch.table import Table
 from hooklib.core.errors import suggest
 from hooklib.core.events import TrainingEvent
-from hooklib.core.hooks import TrainerHook
-from hooklib.core.source import show
-from hooklib.core.table import Table
-from hooklib.core.transformers import on
+from hooklib.core.hooks.hook import HookLike, TrainerHook, as_hooks, contents
+from hooklib.core.hooks.state import state_of
+from hooklib.core.lineup import Lineup
+from hooklib.core.text import html
+from hooklib.core.text.reprs import show
+from hooklib.core.transformers.routing import on
 
 F = TypeVar("F")
 __tracebackhide__ = True
 
 
 class HookRegistry:
-    """Hooks in running order. Its repr shows which run at which event.
+    """Hooks in running order. Its repr shows which run at which event, and a run follows later changes to it.
+
+    Args:
+        hooks: The hooks to start with.
 
     >>> registry = HookRegistry([print | hl.call_every(2)])
     >>> for word in ["one", "two"]:
@@ -33,66 +37,76 @@ class HookRegistry:
 
     def __init__(self, hooks: HookLike = ()) -> None:
         self._hooks: list[TrainerHook] = []
-        self._own = self._newest = Table()
-        self._tables = WeakSet([self._own])
+        self._table = Table()
+        self._own = Lineup(self._table)
+        self._newest = self._own  # or that of the latest run
+        self._lineups = WeakSet([self._own])
         self._decorated: dict[tuple[Any, ...], TrainerHook] = {}
         self.register_all(hooks)
 
     @property
     def hooks(self) -> list[TrainerHook]:
+        """The hooks, in the order in which they were added."""
         return list(self._hooks)
 
     def register(self, hook: F) -> F:
-        """Add a hook at the end, and return it."""
+        """Add `hook` at the end, and return it."""
         self.register_all([hook])
         return hook
 
     def register_all(self, hooks: HookLike) -> None:
-        self._arrange([*self._hooks, *as_hooks(hooks)])
+        """Add all of `hooks` at the end, or none if a live run refuses one."""
+        self._change_to([*self._hooks, *as_hooks(hooks)])
 
     def remove(self, hook: HookLike) -> None:
-        """Take out a hook, given as itself, as the object that it wraps, or by name."""
-        found = [h for h in self._hooks if h is hook] or [h for h in self._hooks if _stands_for(h, hook)]
+        """Take out `hook`, which is given as itself, as the object that it wraps, or by name."""
+        found = [own for own in self._hooks if own is hook] or [own for own in self._hooks if _stands_for(own, hook)]
         if not found:
-            hint = suggest(hook, [other.base_hook_name for other in self._hooks], "Hooks")
+            hint = suggest(hook, [own.base_hook_name for own in self._hooks], "Hooks")
             raise ValueError(f"{show(hook)} is not registered. {hint}")
-        self._arrange([other for other in self._hooks if other not in found])
+        self._change_to([own for own in self._hooks if own not in found])
 
     def on(self, *event_types: type[TrainingEvent]) -> Callable[[F], F]:
-        """A decorator that registers a function. Defining it again, as when a cell is rerun, replaces it."""
+        """A decorator that registers a function for these `event_types`.
+
+        Defining the function again, as when a notebook's cell is rerun, replaces it.
+        """
         trigger = on(*event_types)
 
         def decorate(function: F) -> F:
             hook = trigger(function)
-            root: Any = list(as_hook(function)._layers())[-1]
-            origin = getattr(root, "wrapped", root)
-            name = getattr(origin, "__qualname__", hook.base_hook_name)
-            owner = id(getattr(origin, "__self__", None))
-            key = (getattr(origin, "__module__", None), name, id(origin) if "<lambda>" in name else owner)
+            key = _definition(hook)
             old = self._decorated.get(key)
-            hooks = [hook if other is old else other for other in self._hooks]
-            self._arrange(hooks if old in self._hooks else [*hooks, hook])
+            if old in self._hooks:
+                self._change_to([hook if own is old else own for own in self._hooks])
+            else:
+                self._change_to([*self._hooks, hook])
             self._decorated[key] = hook
             return function
 
         return decorate
 
     def execute(self, obj: Any = None) -> TrainingDirective | None:
-        """Call the hooks that an event triggers, or for any other object, all that have no trigger."""
+        """Call hooks with `obj`, and return their merged directive.
+
+        An event goes to the hooks that it triggers, and any other object to all that have no trigger.
+        """
         verdicts: list[Verdict] = []
-        dispatch(self._own.routes.get(type(obj)) or self._own.route(type(obj)), obj, verdicts)
+        dispatch(self._table.routes.get(type(obj)) or self._table.route(type(obj)), obj, verdicts)
         return merged(verdicts) if verdicts else None
 
     def state_dict(self) -> dict[str, Any]:
         """Every hook's state, by name and metric. The gates are those of the latest run, if any."""
-        return self._newest.state().state_dict()
+        return state_of(self._newest.table.handlers).state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._newest.state().load_state_dict(state)
+        """Take over a `state` that `state_dict` gave."""
+        state_of(self._newest.table.handlers).load_state_dict(state)
 
     def reset(self) -> None:
-        for table in {self._own, self._newest}:
-            table.state().reset()
+        """Reset every hook and gate."""
+        for lineup in {self._own, self._newest}:
+            state_of(lineup.table.handlers).reset()
 
     def __iter__(self) -> Iterator[TrainerHook]:
         return iter(self.hooks)
@@ -101,13 +115,13 @@ class HookRegistry:
         return len(self._hooks)
 
     def __contains__(self, hook: object) -> bool:
-        return any(other is hook or _stands_for(other, hook) for other in self._hooks)
+        return any(_stands_for(own, hook) for own in self._hooks)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HookRegistry, (self._hooks,)
 
     def __repr__(self) -> str:
-        listing = self._own.listing()
+        listing = self._table.listing()
         width = max(map(len, listing), default=0)
         lines = [
             f"{'' if index else event:{width}}  {handler.label}"
@@ -119,29 +133,44 @@ class HookRegistry:
     def _repr_html_(self) -> str:
         rows = [
             (event, html.joined((html.pill(handler.label) for handler in route), " \N{RIGHTWARDS ARROW} "))
-            for event, route in self._own.listing().items()
+            for event, route in self._table.listing().items()
         ]
         return html.table(["event", "hooks, in running order"], rows)
 
-    def _serve(self, table: Table) -> None:
-        """Keep a run's table up to date with this registry."""
-        table.arrange(self._hooks)
-        self._tables.add(table)
-        self._newest = table
+    def _change_to(self, hooks: list[TrainerHook]) -> None:
+        before = self._hooks
+        try:
+            self._arrange(hooks)
+        except Exception:  # a live run has refused the change
+            self._arrange(before)
+            raise
 
     def _arrange(self, hooks: list[TrainerHook]) -> None:
-        try:
-            for table in list(self._tables):
-                table.arrange(hooks)
-        except Exception:  # a live run has refused the change
-            for table in list(self._tables):
-                table.arrange(self._hooks)
-            raise
         self._hooks = hooks
+        for lineup in list(self._lineups):
+            lineup.arrange(self._hooks)  # to which a hook's set-up may have added meanwhile
+
+
+def as_registry(hooks: HookLike) -> HookRegistry:
+    return hooks if isinstance(hooks, HookRegistry) else HookRegistry(hooks)
+
+
+def follow(registry: HookRegistry, lineup: Lineup) -> None:
+    """Bring a run's lineup up to date with this registry, now and after each change."""
+    lineup.arrange(registry._hooks)
+    registry._lineups.add(lineup)
+    registry._newest = lineup
 
 
 def _stands_for(hook: TrainerHook, value: Any) -> bool:
     if isinstance(value, str):
         return hook.base_hook_name == value
-    inside = [getattr(layer, name, None) for layer in hook._layers() for name in ("wrapped", "owner")]
-    return any(item is value or (inspect.ismethod(value) and item == value) for item in inside)
+    return any(item is value or (inspect.ismethod(value) and item == value) for item in contents(hook))
+
+
+def _definition(hook: TrainerHook) -> tuple[Any, ...]:
+    """What is the same when the hook's function is defined again."""
+    origin = contents(hook)[-1]
+    name = getattr(origin, "__qualname__", hook.base_hook_name)
+    owner = origin if "<lambda>" in name else getattr(origin, "__self__", None)
+    return getattr(origin, "__module__", None), name, id(owner)

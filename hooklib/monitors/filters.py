@@ -13,7 +13,7 @@ Filter = Callable[[Sequence[float]], float]
 
 
 def get_last(values: Sequence[float]) -> float:
-    """The latest value, unfiltered.
+    """The latest of the `values`, unfiltered.
 
     >>> get_last([3.0, 2.0])
     2.0
@@ -27,11 +27,13 @@ def trailing_mean(window: int) -> Filter:
     >>> trailing_mean(2)([9.0, 2.0, 1.0])
     1.5
     """
-    return _TrailingMean(checks.whole("trailing_mean's window", window, at_least=1))
+    return _TrailingMean(checks.whole_number("trailing_mean's window", window, at_least=1))
 
 
 def moving_average(decay: float = 0.9) -> Filter:
-    """`average = decay * average + (1 - decay) * value`, starting from the first value.
+    """An exponential moving average, of which each value keeps the share `decay`.
+
+    That is `average = decay * average + (1 - decay) * value`, starting from the first value.
 
     >>> moving_average(0.5)([4.0, 2.0, 1.0])
     2.0

@@ -10,22 +10,37 @@ from hooklib.core import checks
 from hooklib.core.errors import warn
 from hooklib.core.events import MetricsReported
 from hooklib.core.metrics import Metrics
+from hooklib.core.text.docs import also_takes
 from hooklib.monitors import direction
 from hooklib.monitors.direction import BestIs, Direction, Mode
-from hooklib.monitors.extractor import MetricExtractor
+from hooklib.monitors.extractor import METRIC_ARGUMENTS, MetricExtractor
 from hooklib.monitors.filters import Filter, get_last
 
+JUDGING_ARGUMENTS = (
+    METRIC_ARGUMENTS
+    + """\
+    min_delta: By how much a value must beat the reference to count as better.
+    relative: Whether `min_delta` is a share of the reference.
+    mode: "min" or "max": which way the metric is better. By default, its object or its name says.
+    best_is: The same in other words: "lower", "higher" or "auto".
+    filter_fn: A function from the values so far to the one that is judged, such as `trailing_mean(3)`.
+"""
+)
 _SAVED = (
     "best_value", "best_epoch", "filtered_value", "bad_checks", "is_best", "_improving", "_reference",
     "_reference_epoch", "_guess", "_stamp",
 )  # fmt: skip
 
 
+@also_takes(JUDGING_ARGUMENTS)
 class MetricMonitor:
     """Checks each new value of a metric. Only `record_metric_value` changes it; asking never does.
 
-    A check is bad unless the filtered value beats the reference by more than `min_delta`, or with
-    `relative` by more than that share of it. The reference moves only then.
+    A check is bad unless the filtered value beats the reference by more than the margin. The reference
+    moves only then.
+
+    Args:
+        patience: After how many bad checks in a row `is_patient` turns false. 0 acts as 1.
 
     >>> monitor = MetricMonitor("loss", patience=2)
     >>> for loss in [1.0, 0.5, 0.7]:
@@ -52,13 +67,15 @@ class MetricMonitor:
         checks.function("filter_fn", filter_fn)
         self.extractor = MetricExtractor(metric, monitor)
         self.min_delta = checks.number("min_delta", min_delta)
-        self.patience = checks.whole("patience", patience)
-        self.filter_fn, self.relative = filter_fn, relative
+        self.patience = checks.whole_number("patience", patience)
+        self.filter_fn = filter_fn
+        self.relative = relative
         self._stated = direction.stated(best_is, mode)
         self.reset()
 
     @property
     def metric_name(self) -> str | None:
+        """The name that was found, or until then the one that was asked for."""
         return self.extractor.metric_name
 
     @property
@@ -67,10 +84,11 @@ class MetricMonitor:
         return self._stated or self.extractor.get_metric_best_is() or self._guess or "auto"
 
     def record_metric_value(self, event: Any) -> bool:
-        """Check the metric, if the event brings a new value of it. Returns whether it did."""
-        before, values = self.extractor.found, self.extractor._values(event)
+        """Check the metric, if `event` brings a new value of it. Returns whether it did."""
+        before = self.extractor.found
+        values = self.extractor.latest_values(event)
         in_run = isinstance(values, Metrics)  # a run says itself when the names are all known
-        name = self.extractor._find(event) if in_run else self.extractor._require(event)
+        name = self.extractor.find_name(event) if in_run else self.extractor.require_name(event)
         if name != before and self.history:
             warn(f"{self.extractor.subject} watched {before}, and starts again on {name}, which is now reported.")
             self._forget()
@@ -94,11 +112,11 @@ class MetricMonitor:
         """Whether there have been fewer than `patience` bad checks in a row."""
         return self.bad_checks < max(self.patience, 1)
 
-    def _explain(self) -> str:
+    def explain(self) -> str:
         """How the metric stands, in words."""
         if self._improving:
             return f"{self.metric_name} improved to {self.filtered_value:.4g}"
-        count = f"{self.bad_checks} check{'s' * (self.bad_checks != 1)}"
+        count = "1 check" if self.bad_checks == 1 else f"{self.bad_checks} checks"
         if self._reference is None:
             return f"{self.metric_name} has not been finite for {count}"
         return (
@@ -106,17 +124,21 @@ class MetricMonitor:
         )
 
     def reset(self) -> None:
+        """Forget the metric and all its values."""
         self.extractor.reset()
         self._forget()
 
     def state_dict(self) -> dict[str, Any]:
+        """The values so far and the counts, as plain data."""
         saved = {name.lstrip("_"): getattr(self, name) for name in _SAVED}
         return {"metric_name": self.extractor.found, "history": list(self.history), **saved}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take over a `state` that `state_dict` gave."""
         self.reset()
         vars(self).update({name: state[name.lstrip("_")] for name in _SAVED})
-        self.extractor.found, self.history = state["metric_name"], list(state["history"])
+        self.extractor.found = state["metric_name"]
+        self.history = list(state["history"])
         self._finite = list(filter(math.isfinite, self.history))
 
     def _forget(self) -> None:
@@ -135,8 +157,9 @@ class MetricMonitor:
 
     def _is_new(self, name: str, values: Mapping[str, Any], event: Any) -> bool:
         if isinstance(values, Metrics):
-            stamp, self._stamp = self._stamp, values.stamps.get(name, self._stamp)
-            return stamp != self._stamp
+            seen = self._stamp
+            self._stamp = values.stamps.get(name, seen)
+            return self._stamp != seen
         in_row = self.extractor.monitor is None and isinstance(event, MetricsReported)
         return name in (event.row if in_row else values)
 
@@ -145,15 +168,18 @@ class MetricMonitor:
         if math.isfinite(value):
             self._finite.append(value)
             value = float(self.filter_fn(self._finite))
-        self.filtered_value, finite = value, math.isfinite(value)
+        self.filtered_value = value
+        finite = math.isfinite(value)
         if finite and self.best_value not in (None, value) and not self._sign and self.best_is == "auto":
             self._guess_direction(value)
         self.is_best = finite and (self.best_value is None or self._gain(value, self.best_value) > 0)
         if self.is_best:
-            self.best_value, self.best_epoch = value, epoch
+            self.best_value = value
+            self.best_epoch = epoch
         self._improving = finite and (self._reference is None or self.is_better(value, self._reference))
         if self._improving:
-            self._reference, self._reference_epoch = value, epoch
+            self._reference = value
+            self._reference_epoch = epoch
         self.bad_checks = 0 if self._improving else self.bad_checks + 1
 
     def _gain(self, value: float, reference: float) -> float:

@@ -11,14 +11,15 @@ from attrs import define, evolve, field
 
 from hooklib.core.checks import number, valid
 from hooklib.core.directives import TrainingDirective, scale_lr
-from hooklib.core.events import ModelReady, TrainingEvent
-from hooklib.core.questions import RunResumed
-from hooklib.core.transformers import on
+from hooklib.core.events import ModelReady, RunResumed, TrainingEvent
+from hooklib.core.text.docs import also_takes
+from hooklib.core.transformers.routing import on
+from hooklib.monitors.conditions import COOLDOWN, PATIENCE
 from hooklib.monitors.direction import BestIs
 from hooklib.monitors.filters import Filter, get_last
+from hooklib.monitors.monitor import JUDGING_ARGUMENTS
 from hooklib.monitors.watcher import Watcher
 from hooklib.schedules import Constant, Schedule
-from hooklib.schedules.schedule import RateFunction, as_schedule
 
 
 @define(eq=False, repr=False, slots=False)
@@ -34,11 +35,17 @@ class _OnPlateau(Watcher):
     def _decide(self, event: TrainingEvent) -> TrainingDirective: ...
 
 
+@also_takes(JUDGING_ARGUMENTS)
+@also_takes(PATIENCE + COOLDOWN)
 @define(eq=False, repr=False, slots=False)
 class ReduceLROnPlateau(_OnPlateau):
-    """Multiplies the rate by `factor` on the `patience`-th bad check in a row, on top of any schedule.
+    """Cuts the learning rate on the `patience`-th bad check in a row, on top of any schedule.
 
-    The `cooldown` checks after a cut are not counted. torch's `patience=p` is `patience=p + 1` here.
+    torch's `patience=p` is `patience=p + 1` here.
+
+    Args:
+        factor: What each cut multiplies the rate by.
+        min_lr: A cut goes no lower than this rate.
 
     >>> hl.replay([ReduceLROnPlateau(patience=2, factor=0.5)], {"val_loss": [1] * 6})["lr"]
     [1.0, 1.0, 1.0, 0.5, 0.5, 0.25]
@@ -54,6 +61,8 @@ class ReduceLROnPlateau(_OnPlateau):
         return scale_lr(self.factor, min_lr=self.min_lr)
 
 
+@also_takes(JUDGING_ARGUMENTS)
+@also_takes(PATIENCE + COOLDOWN)
 @define(eq=False, repr=False, slots=False)
 class RestartScheduleOnPlateau(_OnPlateau):
     """Takes the schedule back to its start on the `patience`-th bad check in a row.
@@ -71,6 +80,8 @@ class RestartScheduleOnPlateau(_OnPlateau):
         return TrainingDirective(restart_schedule=True)
 
 
+@also_takes(JUDGING_ARGUMENTS)
+@also_takes(PATIENCE + COOLDOWN)
 @define(eq=False, repr=False, slots=False)
 class ChangeSchedulerOnPlateauCallback(_OnPlateau):
     """Replaces a pure schedule by `get_scheduler`'s on a plateau. A resumed run repeats those calls.
@@ -91,13 +102,13 @@ class ChangeSchedulerOnPlateauCallback(_OnPlateau):
         self._epochs: list[int] = []
 
     @abstractmethod
-    def get_scheduler(self, epoch: int, scheduler: Schedule) -> RateFunction:
-        """The schedule that takes over from `scheduler`. It goes on at the same `t`."""
+    def get_scheduler(self, epoch: int, scheduler: Schedule) -> Callable[[float, int], float]:
+        """The schedule that takes over from `scheduler` in this `epoch`. It goes on at the same `t`."""
 
     def _decide(self, event: TrainingEvent) -> TrainingDirective:
         current = event.access.scheduler or Constant()
         self._epochs.append(event.epoch)
-        return TrainingDirective(schedule=as_schedule(self.get_scheduler(event.epoch, as_schedule(current))))
+        return TrainingDirective(schedule=self.get_scheduler(event.epoch, current))
 
     @on(ModelReady)
     def _check_schedule(self, event: ModelReady) -> None:
@@ -105,8 +116,9 @@ class ChangeSchedulerOnPlateauCallback(_OnPlateau):
             raise TypeError(f"{self!r} changes a pure schedule. Pass one, such as Cosine(100), as the scheduler.")
 
     @on(RunResumed)
-    def _repeat(self, event: RunResumed) -> list[tuple[int, Callable[[Schedule], RateFunction]]]:
-        return [(epoch, functools.partial(self.get_scheduler, epoch)) for epoch in self._epochs]
+    def _repeat(self, event: RunResumed) -> RunResumed:
+        own = [(epoch, functools.partial(self.get_scheduler, epoch)) for epoch in self._epochs]
+        return evolve(event, schedule_changes=(*event.schedule_changes, *own))
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"epochs": list(self._epochs)}

@@ -10,19 +10,24 @@ from attrs import define
 from hooklib.core import checks
 from hooklib.core.directives import TrainingDirective, stop
 from hooklib.core.errors import warn
-from hooklib.core.events import EpochCompleted, TrainingEvent
-from hooklib.core.questions import MetricsKnown
-from hooklib.core.transformers import on
+from hooklib.core.events import EpochCompleted, MetricsKnown, TrainingEvent
+from hooklib.core.text.docs import also_takes
+from hooklib.core.transformers.routing import on
 from hooklib.monitors.direction import BestIs, Mode
 from hooklib.monitors.filters import Filter, get_last
+from hooklib.monitors.monitor import JUDGING_ARGUMENTS
 from hooklib.monitors.watcher import Watcher
 
 
+@also_takes(JUDGING_ARGUMENTS)
 @define(eq=False, repr=False, slots=False, init=False)
 class Prune(Watcher):
-    """Stops at an epoch in `thresholds` unless the metric beats that threshold. None always stops.
+    """Stops a run that has not reached a given value by a given epoch.
 
     `trial_values` keeps the values that were judged, by epoch.
+
+    Args:
+        thresholds: By epoch, the value that the metric must beat then. None always stops.
 
     >>> hl.replay([Prune({2: 0.5}, "loss")], {"loss": [0.9, 0.8, 0.1]}).stop_reason
     'loss is 0.8 at epoch 2, which does not beat the threshold 0.5'
@@ -48,7 +53,7 @@ class Prune(Watcher):
         if not isinstance(thresholds, Mapping):
             raise TypeError(f"Prune's thresholds come first and map epochs to values, not {thresholds!r}.")
         for epoch, threshold in thresholds.items():
-            checks.whole("An epoch of Prune's thresholds", epoch, at_least=1)
+            checks.whole_number("An epoch of Prune's thresholds", epoch, at_least=1)
             checks.number("A threshold", 0 if threshold is None else threshold, "[-inf, inf]")
         self.__attrs_init__(metric, monitor, min_delta, best_is, filter_fn, mode=mode, relative=relative)
         self.thresholds = self.parameters["thresholds"] = dict(thresholds)
@@ -56,7 +61,7 @@ class Prune(Watcher):
         self._judged = 0
 
     def __call__(self, event: TrainingEvent, /) -> TrainingDirective | None:
-        if self.monitor.extractor._find(event):
+        if self.monitor.extractor.find_name(event):
             self._check_direction()
         if not self.monitor.record_metric_value(event) or event.epoch not in self.thresholds:
             return None
@@ -81,7 +86,9 @@ class Prune(Watcher):
 
     def _judge(self, epoch: int) -> TrainingDirective | None:
         self._judged = epoch
-        name, value, threshold = (self.monitor.metric_name, self.trial_values.get(epoch), self.thresholds[epoch])
+        name = self.monitor.metric_name
+        value = self.trial_values.get(epoch)
+        threshold = self.thresholds[epoch]
         standing = f"{name} is {'unknown' if value is None else format(value, '.4g')} at epoch {epoch}"
         if threshold is None:
             return stop(f"{standing}, where the threshold None ends every run")
@@ -96,11 +103,13 @@ class Prune(Watcher):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self.trial_values, self._judged = dict(state["trial_values"]), state["judged"]
+        self.trial_values = dict(state["trial_values"])
+        self._judged = state["judged"]
 
     def reset(self) -> None:
         super().reset()
-        self.trial_values, self._judged = {}, 0
+        self.trial_values = {}
+        self._judged = 0
 
 
 PruneCallback = Prune

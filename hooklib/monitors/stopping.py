@@ -9,10 +9,13 @@ from attrs import define, field
 
 from hooklib.core.directives import TrainingDirective, stop
 from hooklib.core.errors import warn
-from hooklib.core.events import AVERAGED_WEIGHTS, ModelReady, RunCompleted, TrainingEvent
-from hooklib.core.transformers import on, priority
+from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent
+from hooklib.core.text.docs import also_takes
+from hooklib.core.transformers.routing import on, priority
+from hooklib.monitors.conditions import PATIENCE, START_FROM_EPOCH
 from hooklib.monitors.direction import BestIs
 from hooklib.monitors.filters import Filter, get_last
+from hooklib.monitors.monitor import JUDGING_ARGUMENTS
 from hooklib.monitors.watcher import Watcher
 
 _ORDERLY = ("normal_completion", "stopped")
@@ -32,25 +35,25 @@ class _Keeper(Watcher):
             raise ValueError(f"{self.base_hook_name} has no weights to restore: {cause}.")
         if self._model is None:
             raise ValueError(f"{self.base_hook_name} has weights but no model for them. Resume its run first.")
-        from hooklib.backend import weights
+        from hooklib import tensors
 
-        weights.load(self._model, self._weights)
+        tensors.set_weights(self._model, self._weights)
 
     def _on_plateau(self, event: TrainingEvent) -> bool:
         before = self.monitor.metric_name, len(self.monitor.history)
         reached = self._plateau(event)
         checked = (self.monitor.metric_name, len(self.monitor.history)) != before
         if self.restore_best and self.monitor.is_best and checked and event.model is not None:
-            from hooklib.backend import weights
+            from hooklib import tensors
 
             self._model = event.model
-            self._weights = weights.snapshot(event.model, event.access.extra.get(AVERAGED_WEIGHTS))
+            self._weights = tensors.copy_weights(event.model, event.access.averaged_weights)
         return reached
 
     @on(ModelReady)
     def _set_up(self, event: ModelReady) -> None:
         self._model = event.model
-        if self.restore_best and not hasattr(event.model, "state_dict") and event.access.host != "replay":
+        if self.restore_best and not hasattr(event.model, "state_dict") and not event.access.is_replay:
             raise ValueError(f"{self!r} needs a torch model, to copy its weights: attach(..., model=model).")
 
     @priority(-1)
@@ -77,12 +80,14 @@ class _Keeper(Watcher):
         return {**vars(self), "_model": None}
 
 
+@also_takes(JUDGING_ARGUMENTS)
+@also_takes(PATIENCE + START_FROM_EPOCH)
 @define(eq=False, repr=False, slots=False)
 class EarlyStopping(_Keeper):
     """Stops the run on the `patience`-th bad check in a row. See `MetricMonitor` for what a bad check is.
 
-    Checks before `start_from_epoch` move the best but are not counted. With `restore_best`, the run ends
-    with the weights that earned the best value.
+    Args:
+        restore_best: Whether the run ends with the weights that earned the best value.
 
     >>> hl.replay([EarlyStopping("val_loss", patience=2)], {"val_loss": [3, 1, 2, 2, 0]}).stop_reason
     'val_loss has not improved on 1 (epoch 2) for 2 checks'
@@ -100,6 +105,7 @@ class EarlyStopping(_Keeper):
         return stop(self._plateau.explain()) if self._on_plateau(event) else None
 
 
+@also_takes(JUDGING_ARGUMENTS)
 @define(eq=False, repr=False, slots=False)
 class KeepBest(_Keeper):
     """Ends the run with the weights that earned the best value, and never stops it.

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from attrs import define, evolve, field, fields
+from attrs import define, field, fields
 
-from hooklib.core.events import MetricsReported
-from hooklib.core.hooks import TrainerHook
-from hooklib.core.questions import MetricsKnown
-from hooklib.core.routing import Routing
-from hooklib.core.transformers import on
+from hooklib.core.events import MetricsKnown, MetricsReported
+from hooklib.core.hooks.hook import TrainerHook
+from hooklib.core.transformers.routing import on
 from hooklib.monitors.conditions import Plateau
 from hooklib.monitors.direction import Mode
 from hooklib.monitors.monitor import MetricMonitor
@@ -35,6 +33,7 @@ class Watcher(TrainerHook):
         self.monitor = MetricMonitor(**{name: given[name] for name in judging if name in given})
         counting = {name: given[name] for name in ("cooldown", "start_from_epoch") if name in given}
         self._plateau = Plateau(self.monitor, self.base_hook_name, **counting)
+        self.declare_metric(self._plateau.metric_key)
 
     @on(MetricsKnown)
     def _names_known(self, event: MetricsKnown) -> None:
@@ -49,6 +48,6 @@ class Watcher(TrainerHook):
     def reset(self) -> None:
         self._plateau.reset()
 
-    @property
-    def _routing(self) -> Routing:
-        return evolve(super()._routing, metric=self._plateau.metric_key)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.declare_metric(self._plateau.metric_key)  # which pickles of 0.1.0 lack

@@ -9,16 +9,19 @@ from typing import Any
 
 from hooklib.core import checks
 from hooklib.core.errors import require, warn
-from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent
-from hooklib.core.questions import MetricsKnown
-from hooklib.core.transformers import on
+from hooklib.core.events import MetricsKnown, ModelReady, RunCompleted, TrainingEvent
+from hooklib.core.transformers.routing import on
 from hooklib.monitors.extractor import MetricExtractor, find_metric
 from hooklib.reporting import plots
 from hooklib.reporting.reporter import LiveOutput, Reporter, in_notebook
 
 
 class LivePlot(Reporter):
-    """Redraws `history.plot(*metrics)` in place in a notebook, at most once in `interval` seconds.
+    """Redraws the history's plot in place in a notebook.
+
+    Args:
+        metrics: The names of those to draw. By default, the losses.
+        interval: The least number of seconds between two drawings.
 
     >>> LivePlot("val_loss", "val_accuracy")
     LivePlot('val_loss', 'val_accuracy')
@@ -30,21 +33,24 @@ class LivePlot(Reporter):
         require("matplotlib", "matplotlib", "LivePlot")
         if not all(isinstance(metric, str) for metric in metrics):
             raise TypeError(f"LivePlot takes names, as in LivePlot('train_loss', 'val_loss'), not {metrics!r}.")
-        self.metrics, self.interval = metrics, checks.number("LivePlot's interval", interval)
+        self.metrics = metrics
+        self.interval = checks.number("LivePlot's interval", interval)
         self._display = LiveOutput()
         self.parameters = {"metrics": metrics, "interval": interval}
 
     @on(ModelReady)
     def _open(self, event: ModelReady) -> None:
-        self._display, self._due = LiveOutput(), 0.0
-        if self._speaks(event) and not in_notebook():
+        self._note_run(event)
+        self._display = LiveOutput()
+        self._due = 0.0
+        if self._should_write(event) and not in_notebook():
             warn("LivePlot draws only in a notebook. Elsewhere, call history.plot() after the run.")
 
     @on(MetricsKnown)
     def _check_names(self, event: MetricsKnown) -> None:
         for extractor in map(MetricExtractor, self.metrics):
             extractor.subject = "LivePlot"
-            extractor._require(event)
+            extractor.require_name(event)
 
     def _report(self, row: dict[str, Any], event: TrainingEvent) -> None:
         if time.monotonic() >= self._due:
@@ -52,7 +58,7 @@ class LivePlot(Reporter):
 
     @on(RunCompleted)
     def _close(self, event: RunCompleted) -> None:
-        if self._speaks(event):
+        if self._should_write(event):
             self._draw(event)
 
     def _draw(self, event: TrainingEvent) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 from hooklib.core import checks
 from hooklib.core.errors import require, warn
 from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent
-from hooklib.core.hooks import TrainerHook
-from hooklib.core.source import show_call
-from hooklib.core.transformers import on
+from hooklib.core.hooks.hook import TrainerHook
+from hooklib.core.text.reprs import show_call
+from hooklib.core.transformers.routing import on
 from hooklib.reporting import views, writing
 from hooklib.reporting.reporter import Reporter
 
@@ -22,7 +22,8 @@ from hooklib.reporting.reporter import Reporter
 class CSVLogger(Reporter):
     """Writes each row to a CSV file. A resumed run rewrites it from its checkpoint, so no row repeats.
 
-    A file that another run has left at `path` is kept under a numbered name.
+    Args:
+        path: The file. One that another run has left there is kept under a numbered name.
 
     >>> _ = hl.replay([CSVLogger("log.csv")], [{"loss": 0.5}, {"loss": 0.4, "val_loss": 0.6}])
     >>> print(open("log.csv").read())
@@ -51,21 +52,23 @@ class CSVLogger(Reporter):
 
     @on(ModelReady)
     def _check_path(self, event: ModelReady) -> None:
-        if self._speaks(event):
+        self._note_run(event)
+        if self._should_write(event):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             if self.path.is_dir() or not os.access(self.path.parent, os.W_OK):
                 raise ValueError(f"CSVLogger cannot write the file {self.path}. Choose another path.")
 
     @on(RunCompleted)
     def _catch_up(self, event: RunCompleted) -> None:
-        if self._rows and not self._columns and self._speaks(event):
+        if self._rows and not self._columns and self._should_write(event):
             self._rewrite()
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": list(self._rows)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._rows, self._columns = list(state["rows"]), {}
+        self._rows = list(state["rows"])
+        self._columns = {}
 
     def reset(self) -> None:
         self._rows = []
@@ -84,6 +87,9 @@ class CSVLogger(Reporter):
 
 class TensorBoardLogger(Reporter):
     """Writes each value as a scalar, by step. TensorBoard hides what a killed run wrote after its checkpoint.
+
+    Args:
+        log_dir: The folder for the event files.
 
     >>> _ = hl.replay([TensorBoardLogger("runs")], {"loss": [0.5, 0.4]})
     """
@@ -116,7 +122,8 @@ class TensorBoardLogger(Reporter):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self._writer is not None:
             self._writer.close()
-        self._writer, self._last = None, state["last"]
+        self._writer = None
+        self._last = state["last"]
 
     def reset(self) -> None:
         self.load_state_dict({"last": -1})
@@ -128,7 +135,10 @@ class TensorBoardLogger(Reporter):
 class _LogTo(Reporter):
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self.base_hook_name, self._source = "log_to", show_call("log_to", function)
+        self.base_hook_name = "log_to"
+
+    def __repr__(self) -> str:
+        return show_call("log_to", self.function)
 
     def _report(self, row: dict[str, Any], event: TrainingEvent) -> None:
         self.function({name: value for name, value in row.items() if name != "step"}, step=_x_value(event))
@@ -138,7 +148,10 @@ class _LogTo(Reporter):
 
 
 def log_to(f: Callable[..., Any]) -> TrainerHook:
-    """The hook that calls `f(row, step=step)` for each row, which fits `wandb.log` and `mlflow.log_metrics`.
+    """The hook that hands each row to a function.
+
+    Args:
+        f: It is called as `f(row, step=step)`, which fits `wandb.log` and `mlflow.log_metrics`.
 
     >>> _ = hl.replay([log_to(lambda row, step: print(step, row))], {"loss": [0.5], "step": [10]})
     10 {'epoch': 1, 'loss': 0.5, 'lr': 1.0}
@@ -149,5 +162,5 @@ def log_to(f: Callable[..., Any]) -> TrainerHook:
 
 def _x_value(event: TrainingEvent) -> int:
     """The step, or the epoch in a run that counts no steps."""
-    counts_steps = event.optimizer is not None and event.access.host != "replay"
+    counts_steps = event.optimizer is not None and not event.access.is_replay
     return event.step if counts_steps else event.step or event.epoch

@@ -8,9 +8,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from hooklib.core import checks, html
+from hooklib.core import checks
 from hooklib.core.events import BatchCompleted, EpochStarted, ModelReady, RunCompleted, TrainingEvent
-from hooklib.core.transformers import on
+from hooklib.core.text import html
+from hooklib.core.transformers.routing import on
 from hooklib.reporting.reporter import LiveOutput, Reporter, in_notebook
 from hooklib.reporting.views import number
 
@@ -27,18 +28,27 @@ class ProgressBar(Reporter):
     """
 
     _bar: Any = None
+    _live = False  # whether it draws a bar, or else prints lines
     _due = math.inf
 
     def __init__(self, interval: float = 0.2) -> None:
         self.interval = checks.number("ProgressBar's interval", interval)
         self.parameters = {"interval": interval}
-        self._began, self._lines, self._unprinted = time.monotonic(), 0, ""
+        self._began = time.monotonic()
+        self._lines = 0
+        self._unprinted = ""
 
     @on(ModelReady)
     def _open(self, event: ModelReady) -> None:
-        self._began, self._lines, self._unprinted = time.monotonic(), 0, ""
-        self._live = self._speaks(event) and (in_notebook() or sys.stderr.isatty())
-        self._due = math.inf if not self._speaks(event) else 0 if self._live else self._began + _HEARTBEAT_SECONDS
+        self._note_run(event)
+        self._began = time.monotonic()
+        self._lines = 0
+        self._unprinted = ""
+        self._live = self._should_write(event) and (in_notebook() or sys.stderr.isatty())
+        if not self._should_write(event):
+            self._due = math.inf
+        else:
+            self._due = 0 if self._live else self._began + _HEARTBEAT_SECONDS
 
     @on(EpochStarted)
     def _new_epoch(self, event: EpochStarted) -> None:
@@ -55,7 +65,7 @@ class ProgressBar(Reporter):
                 self._print(_line(event, loss))
 
     def _report(self, row: dict[str, Any], event: TrainingEvent) -> None:
-        if getattr(self, "_live", False):
+        if self._live:
             if time.monotonic() >= self._due:
                 self._draw(event, {})
             return
@@ -71,12 +81,14 @@ class ProgressBar(Reporter):
             self._bar = None
         elif self._unprinted:
             self._print(self._unprinted)
-        if event.completion_reason == "stopped" and self._speaks(event):
+        if event.completion_reason == "stopped" and self._should_write(event):
             print(f"stopped: {event.access.history.stop_reason}", file=_stream())
 
     def _print(self, line: str) -> None:
         print(line, file=_stream(), flush=True)
-        self._lines, self._unprinted, self._due = self._lines + 1, "", time.monotonic() + _HEARTBEAT_SECONDS
+        self._lines = self._lines + 1
+        self._unprinted = ""
+        self._due = time.monotonic() + _HEARTBEAT_SECONDS
 
     def _draw(self, event: TrainingEvent, loss: Mapping[str, float]) -> None:
         done, total, unit = _extent(event)
@@ -98,7 +110,8 @@ class _TerminalBar:
         self._tqdm = tqdm(initial=done, total=total, unit=unit, bar_format=layout, file=sys.stderr, dynamic_ncols=True)
 
     def show(self, done: int, total: int | None, title: str, values: str) -> None:
-        self._tqdm.n, self._tqdm.total = done, total
+        self._tqdm.n = done
+        self._tqdm.total = total
         self._tqdm.set_description(title, refresh=False)
         self._tqdm.set_postfix_str(values)
 
@@ -110,13 +123,16 @@ class _NotebookBar:
     """One output that is replaced, so it needs no widgets, and what hooks print does not break it up."""
 
     def __init__(self, done: int, total: int | None, unit: str) -> None:
-        self._done, self._unit, self._began = done, unit, time.monotonic()
+        self._done = done
+        self._unit = unit
+        self._began = time.monotonic()
         self._display = LiveOutput()
 
     def show(self, done: int, total: int | None, title: str, values: str) -> None:
         from tqdm import tqdm
 
-        layout, elapsed = "{r_bar}" if total else None, time.monotonic() - self._began
+        layout = "{r_bar}" if total else None
+        elapsed = time.monotonic() - self._began
         meter = tqdm.format_meter(done, total or 0, elapsed, unit=self._unit, bar_format=layout, initial=self._done)
         text = f"{title}  {meter.lstrip('| ')}"
         self._display.show({"text/html": html.progress(done, total, text, values), "text/plain": f"{text}  {values}"})
@@ -131,12 +147,14 @@ def _stream() -> Any:
 
 def _extent(event: TrainingEvent) -> tuple[int, int | None, str]:
     """How much is done, of how much, in the finest unit whose total is known."""
-    access, batch = event.access, event.identity.batch if event.identity else 0
+    access = event.access
+    batch = event.identity.batch if event.identity else 0
     if access.max_steps:
         return event.step, access.max_steps, "step"
     if access.max_epochs and (length := access.batches_per_epoch):
         return max(event.epoch - 1, 0) * length + batch, access.max_epochs * length, "batch"
-    return event.epoch - isinstance(event, EpochStarted | BatchCompleted), access.max_epochs, "epoch"
+    is_under_way = isinstance(event, EpochStarted | BatchCompleted)
+    return event.epoch - 1 if is_under_way else event.epoch, access.max_epochs, "epoch"
 
 
 def _epoch(event: TrainingEvent) -> str:

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from typing import Any
 
 from hooklib.core.events import MetricsReported, TrainingEvent
-from hooklib.core.hooks import TrainerHook
+from hooklib.core.hooks.hook import TrainerHook
 
 
 class Reporter(TrainerHook):
@@ -19,17 +19,21 @@ class Reporter(TrainerHook):
 
     def __call__(self, event: TrainingEvent, /) -> None:
         rows = event.access.history.rows if event.access.history is not None else []
-        if self._speaks(event):
+        self._note_run(event)
+        if self._should_write(event):
             row = {"epoch": event.epoch, "step": event.step, **(rows[-1] if rows else {}), **getattr(event, "row", {})}
             self._report(row, event)
 
     @abstractmethod
     def _report(self, row: dict[str, Any], event: TrainingEvent) -> None: ...
 
-    def _speaks(self, event: TrainingEvent) -> bool:
-        if event.access.host == "replay":
+    def _note_run(self, event: TrainingEvent) -> None:
+        if not event.access.is_replay:
+            self._has_served = True
+
+    def _should_write(self, event: TrainingEvent) -> bool:
+        if event.access.is_replay:
             return not self._has_served
-        self._has_served = True
         return event.identity is None or event.identity.rank == 0
 
 

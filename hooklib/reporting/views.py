@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from hooklib.core import html
 from hooklib.core.metrics import is_bookkeeping
+from hooklib.core.text import html
 
-_HEAD, _TAIL = 5, 10
+_HEAD = 5
+_TAIL = 10
 
 
 class Record(Protocol):
@@ -30,7 +31,9 @@ def columns(rows: Iterable[Mapping[str, Any]]) -> list[str]:
 
 
 def number(value: Any) -> str:
-    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    if value is None:
+        return ""
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def as_text(history: Record) -> str:
@@ -46,7 +49,7 @@ def as_text(history: Record) -> str:
 
 def as_html(history: Record) -> str:
     header, *rows = _table(history)
-    count = f"{len(history.rows)} row{'s' * (len(history.rows) != 1)}"
+    count = "1 row" if len(history.rows) == 1 else f"{len(history.rows)} rows"
     ending = f"; stopped: {history.stop_reason}" if history.stop_reason else ""
     parts = [html.table(header, rows, align="right"), html.note(count + ending), *map(html.note, history.notes)]
     if history.decisions:

@@ -8,33 +8,19 @@ from typing import Any, Literal
 
 from hooklib.backend.ranks import Ranks, current_ranks
 from hooklib.core import events as e
-from hooklib.core.metrics import Catalog
-from hooklib.core.questions import BatchScope, StepWrapping, ValidationScope
-from hooklib.run.host import LOOP_ACTIONS, NO_FOLDER, Host
+from hooklib.core.directives import actions_on
+from hooklib.core.hooks.hook import HookLike
+from hooklib.core.metrics import ExpectedMetrics
+from hooklib.run.delivery.host import NO_FOLDER, Host
 from hooklib.run.lifecycle import Lifecycle
-from hooklib.run.optimizers import Optimizers
+from hooklib.run.rates.optimizers import Optimizers
 from hooklib.run.run import Run
 
 _EMITTABLE = (*e.PASS_EVENTS, e.BatchCompleted, e.ValidationCompleted)
 
 
-def own_loop(emits: tuple[type[e.TrainingEvent], ...] = ()) -> Host:
-    for kind in emits:
-        if not (isinstance(kind, type) and issubclass(kind, e.TrainingEvent)):
-            raise TypeError(f"emits lists event classes, such as hooklib.LossComputed, not {kind!r}.")
-        if kind in e.EVENTS and kind not in _EMITTABLE:
-            raise ValueError(f"The run sends {kind.__name__} itself. Leave it out of emits.")
-    return Host(
-        "your loop",
-        sends=(*e.OPTIMIZER_EVENTS, *e.CHECKPOINT_EVENTS, ValidationScope, *emits),
-        obeys=dict.fromkeys(LOOP_ACTIONS, emits) | {"end_epoch": (e.EpochStarted, *emits)},
-        lacks=dict.fromkeys([BatchScope, StepWrapping], "only Trainer runs the batches itself"),
-        advice="declare it with attach(..., emits=[EVENT]), and send it with run.emit",
-    )
-
-
 def attach(
-    hooks: Any,
+    hooks: HookLike,
     *,
     model: Any = None,
     optimizer: Any = None,
@@ -48,12 +34,23 @@ def attach(
     resume: bool | str | os.PathLike[str] = False,
     distributed: bool = True,
 ) -> Run:
-    """Start a run of `hooks` in your own loop.
+    """Start a run of hooks in your own loop.
 
-    With an `optimizer`, its `step()` sends the optimizer events and obeys their directives. You step a torch
-    `scheduler` yourself, as before; the run steps a pure schedule. Both may be dicts by name.
-    `metric_names` lists metrics that the first report lacks, and `emits` the events that you will `emit`.
-    Under `torchrun` every rank must attach, unless `distributed` is False.
+    Args:
+        hooks: A list of hooks, or a `HookRegistry`.
+        model: The model, for hooks that need it and for checkpoints.
+        optimizer: A torch optimizer, or a dict of them by name. Its `step()` then sends the optimizer events,
+            and obeys their directives.
+        scheduler: A torch scheduler, which you step yourself as before, or a pure schedule, which the run steps.
+            For several optimizers it may be a dict by name.
+        schedule_unit: Whether a pure schedule moves with each "epoch" or each "step".
+        scaler: Your `GradScaler`, if you use one.
+        metric_names: The metrics that the first report lacks, so that hooks may watch them.
+        emits: The events that you will send with `run.emit`.
+        checkpoint_dir: The folder for checkpoints. The run then also saves at its end, and on a signal.
+        keep_last: How many checkpoints of each tag to keep. None keeps all.
+        resume: True for the newest good checkpoint in `checkpoint_dir`, if there is one, or the path of one.
+        distributed: Under `torchrun`, whether all ranks share this run. They must then all attach and report.
 
     >>> optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=0.1)
     >>> run = attach([hl.ReduceLROnPlateau(factor=0.5)], optimizer=optimizer)
@@ -63,21 +60,43 @@ def attach(
     >>> run.history["lr"]
     [0.1, 0.1, 0.05]
     """
-    declared: tuple[Any, ...] = (emits,) if isinstance(emits, type) else tuple(emits)
-    host = own_loop(declared) if checkpoint_dir is not None else own_loop(declared).without(NO_FOLDER)
+    emitted: tuple[Any, ...] = (emits,) if isinstance(emits, type) else tuple(emits)
+    names = (metric_names,) if isinstance(metric_names, str) else tuple(metric_names or ())
+    host = _own_loop(emitted)
     optimizers = Optimizers(optimizer, scheduler, schedule_unit, hosted=True)
     ranks = current_ranks() if distributed else Ranks()
     scaler = scaler or getattr(optimizer, "scaler", None)  # Accelerate keeps it there
-    run = Lifecycle(hooks, host, optimizers, ranks, model=model, scaler=scaler)
-    run.expect(Catalog((metric_names,) if isinstance(metric_names, str) else tuple(metric_names or ())))
-    try:
-        if checkpoint_dir is not None or resume:
-            from hooklib.run.saving import FolderSaver, open_and_resume
+    if checkpoint_dir is None:
+        host = host.without(NO_FOLDER)
+        saver = None
+    else:
+        from hooklib.run.saving.folder import FolderSaver  # which needs torch
 
-            saver = None if checkpoint_dir is None else FolderSaver(run, checkpoint_dir, keep_last)
-            open_and_resume(run, saver, resume)
-        run.begin(tap=True)
+        saver = FolderSaver(checkpoint_dir, keep_last, model, ranks)
+    run = Lifecycle(hooks, host, optimizers, ranks, model=model, scaler=scaler, saver=saver)
+    run.sender.expect(ExpectedMetrics(names))
+    try:
+        if saver or resume:
+            from hooklib.run.resuming import open_and_resume
+
+            open_and_resume(run, resume)
+        run.begin(hook_steps=True)
     except BaseException as error:
         run.finish(error=error)
         raise
-    return Run(run, declared)
+    return Run(run, emitted)
+
+
+def _own_loop(emits: tuple[type[e.TrainingEvent], ...]) -> Host:
+    for kind in emits:
+        if not (isinstance(kind, type) and issubclass(kind, e.TrainingEvent)):
+            raise TypeError(f"emits lists event classes, such as hooklib.LossComputed, not {kind!r}.")
+        if kind in (*e.EVENTS, *e.SET_UP_EVENTS) and kind not in _EMITTABLE:
+            raise ValueError(f"The run sends {kind.__name__} itself. Leave it out of emits.")
+    return Host(
+        "your loop",
+        sends=(*e.OPTIMIZER_EVENTS, *e.CHECKPOINT_EVENTS, "validation", *emits),
+        obeys=dict.fromkeys(actions_on("batches"), emits) | {"end_epoch": (e.EpochStarted, *emits)},
+        lacks=dict.fromkeys(["batch", "wrap_step"], "only Trainer runs the batches itself"),
+        advice="declare it with attach(..., emits=[EVENT]), and send it with run.emit",
+    )

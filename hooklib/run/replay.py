@@ -11,13 +11,13 @@ from typing import Any
 from hooklib.backend.ranks import Ranks
 from hooklib.core import checks
 from hooklib.core import events as e
-from hooklib.core.chains import as_hooks
-from hooklib.core.metrics import Catalog, is_bookkeeping
-from hooklib.reporting import records
-from hooklib.run.history import History, Row
-from hooklib.run.host import Host
+from hooklib.core.hooks.hook import HookLike, TrainerHook, as_hooks
+from hooklib.core.metrics import ExpectedMetrics, is_bookkeeping
+from hooklib.reporting.logs import records
+from hooklib.run.delivery.host import Host
+from hooklib.run.history.history import History, Row
 from hooklib.run.lifecycle import Lifecycle
-from hooklib.run.optimizers import Optimizers
+from hooklib.run.rates.optimizers import Optimizers
 from hooklib.schedules import Constant
 
 HOST = Host(
@@ -38,10 +38,13 @@ class _StandIn:
         self.param_groups = [{"params": [], "lr": lr, "name": name} for name, lr in rates.items()]
 
 
-def replay(hooks: Any, source: Any, *, lr: float = 1.0) -> History:
-    """What copies of `hooks` would have decided on a recorded run, starting from the rate `lr`.
+def replay(hooks: HookLike, source: Any, *, lr: float = 1.0) -> History:
+    """What hooks would have decided on a recorded run.
 
-    `source` is a `History`, a list of rows, a dict of columns, a DataFrame, or the path of a log.
+    Args:
+        hooks: A list of hooks, or a `HookRegistry`. Copies of them run, so they stay as they are.
+        source: A `History`, a list of rows, a dict of columns, a DataFrame, or the path of a log.
+        lr: The rate to start from. The replayed rate is this times the cuts.
 
     >>> losses = {"val_loss": [0.9, 0.7, 0.8, 0.75, 0.6, 0.65, 0.7, 0.7]}
     >>> {p: len(replay([hl.EarlyStopping(patience=p)], losses)) for p in (2, 3)}
@@ -59,38 +62,39 @@ def replay(hooks: Any, source: Any, *, lr: float = 1.0) -> History:
     groups = [name.removeprefix("lr/") for name in names if name.startswith("lr/")] or ["0"]
     optimizers = Optimizers(_StandIn(dict.fromkeys(groups, lr)), Constant(), "epoch", hosted=False)
     run = Lifecycle(_copies(hooks), HOST, optimizers, Ranks())
-    run.expect(Catalog(tuple(name for name in names if not is_bookkeeping(name)), loose=from_file))
+    run.sender.expect(ExpectedMetrics(tuple(name for name in names if not is_bookkeeping(name)), loose=from_file))
     with run.finishing():
-        run.begin(max_epochs=max(row["epoch"] for row in rows))
-        run.check_names()
+        run.begin(max_epochs=max(row["epoch"] for row in rows), is_replay=True)
+        run.roster.check_metrics()
         _play(run, rows, from_start=isinstance(source, History))
-    _note_changed_rates(run.history, recorded)
-    return run.history
+    _note_changed_rates(run.state.history, recorded)
+    return run.state.history
 
 
 def _play(run: Lifecycle, rows: Iterable[Row], from_start: bool) -> None:
-    position = run.position
+    state = run.state
+    position = state.position
     for epoch, group in itertools.groupby(rows, key=lambda row: row["epoch"]):
         if (from_start or position.epoch) and epoch - position.epoch <= _LONGEST_GAP:
-            while position.epoch < epoch - 1 and not run.stopped:
+            while position.epoch < epoch - 1 and not state.stopped:
                 if run.start_epoch():
                     run.end_epoch()
-        if run.stopped:
+        if state.stopped:
             return
         if not run.start_epoch(epoch):
             continue
         epoch_rows = list(group)
         for row in epoch_rows:
-            run.epoch_began_at = position.step = row.get("step", position.step)
+            position.jump_to(row.get("step", position.step))
             values = {name: value for name, value in row.items() if not is_bookkeeping(name)}
             if values:
                 run.report(values, mid_epoch=row is not epoch_rows[-1])
-            if run.stopped:
+            if state.stopped:
                 break
         run.end_epoch()
 
 
-def _copies(hooks: Any) -> Any:
+def _copies(hooks: HookLike) -> list[TrainerHook]:
     try:
         return copy.deepcopy(as_hooks(hooks))
     except (TypeError, RuntimeError, copy.Error) as error:
@@ -102,7 +106,8 @@ def _note_changed_rates(result: History, recorded: Any) -> None:
     happened = {(d.epoch, d.step, d.directive) for d in recorded.decisions} if isinstance(recorded, History) else set()
     last = result.rows[-1] if result.rows else {"epoch": 0, "step": 0}
     for decision in result.decisions:
-        directive, moment = decision.directive, (decision.epoch, decision.step)
+        directive = decision.directive
+        moment = (decision.epoch, decision.step)
         changes = (
             directive.lr_scales or directive.restart_schedule or directive.schedule or directive.parameter_group_updates
         )

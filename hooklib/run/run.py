@@ -7,29 +7,29 @@ from contextlib import contextmanager
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from attrs import evolve
-
 from hooklib.core import checks
 from hooklib.core import events as e
 from hooklib.core.directives import TrainingDirective
-from hooklib.core.dispatch import Verdict, merged
+from hooklib.core.dispatch.calling import merged
+from hooklib.core.dispatch.handler import Need, title
 from hooklib.core.errors import warn
-from hooklib.core.metrics import is_validation
-from hooklib.core.questions import EpochScope, ValidationScope, title
+from hooklib.core.metrics import as_number, is_validation
 from hooklib.core.registry import HookRegistry
-from hooklib.run.agreement import Mean, reduce_means
-from hooklib.run.history import History
+from hooklib.run.history.history import History
 from hooklib.run.lifecycle import Lifecycle
-from hooklib.run.rows import as_number
-from hooklib.run.signals import Signalled, Signals
-from hooklib.run.state import load_state, whole_state
+from hooklib.run.saving.signals import Signalled, Signals
+from hooklib.run.state.means import Mean, reduce_means
 
 E = TypeVar("E", bound=e.TrainingEvent)
 __tracebackhide__ = True
 
 
 class Run:
-    """Hooks at work in a loop. `attach` makes one, and each adapter has one.
+    """Hooks at work in a loop. `attach` makes one, and each adapter has one: you never build it yourself.
+
+    Args:
+        lifecycle: The inside of the run.
+        emits: The events that the loop has said it will `emit`.
 
     >>> run = hl.attach([hl.EarlyStopping("loss", patience=1)])
     >>> for epoch in run.epochs(10):
@@ -39,19 +39,24 @@ class Run:
     """
 
     def __init__(self, lifecycle: Lifecycle, emits: tuple[type[e.TrainingEvent], ...] = ()) -> None:
-        self._run, self._emits = lifecycle, emits
-        self._emitted: set[type] = set()
+        self._run = lifecycle
+        self._state = lifecycle.state
+        self._emits = emits
+        self._emitted: set[Need] = set()
         self._batch_marker = next((kind for kind in e.STEP_EVENTS if kind in emits), None)
-        self._in_loop = self._in_with = False
-        self._resumed = lifecycle.position.in_epoch
+        self._in_epochs = False
+        self._in_with = False
+        self._resumed_in_epoch = self._state.position.in_epoch
 
     @property
     def history(self) -> History:
-        return self._run.history
+        """The rows and the journal so far."""
+        return self._state.history
 
     @property
     def hooks(self) -> HookRegistry:
-        return self._run.registry
+        """The run's hooks. One that is added takes part from then on."""
+        return self._run.roster.registry
 
     @property
     def lr(self) -> list[float]:
@@ -61,36 +66,44 @@ class Run:
     @property
     def stopped(self) -> bool:
         """Whether a hook has said stop. In mid-epoch, it is for your loop to break."""
-        return self._run.stopped
+        return self._state.stopped
 
     def epochs(self, n: int) -> Iterator[int]:
         """The epoch numbers up to `n`, until a hook says stop. At its end the run is closed."""
-        checks.whole("The number of epochs", n)
+        checks.whole_number("The number of epochs", n)
         self._check_open()
-        self._run.access = evolve(self._run.access, max_epochs=n)
+        self._run.sender.update_access(max_epochs=n)
         return self._epochs(n)
 
     def report(self, row: Mapping[str, Any] | None = None, **values: Any) -> None:
-        """Add a row of numbers, NumPy scalars or one-element tensors. Outside `epochs` it ends an epoch."""
+        """Add a row to the history. Outside `epochs`, that ends an epoch.
+
+        Args:
+            row: Metrics by name, for names that cannot be keywords.
+            values: Metrics by name. Each is a number, a NumPy scalar, a tensor of one element or a `Mean`.
+        """
         self._check_open()
         if not isinstance(row, Mapping | None) or not (row or values):
             raise TypeError(f"report takes named values, as in report(val_loss=0.3) or a dict, not {row!r}.")
-        run, given = self._run, {**(row or {}), **values}
-        means = {name: value if isinstance(value, Mean) else Mean(value) for name, value in given.items()}
-        numbers = {name: Mean(as_number(name, mean.value), mean.count) for name, mean in means.items()}
+        run = self._run
+        means = {name: _as_mean(name, value) for name, value in {**(row or {}), **values}.items()}
         run.ensure_epoch()
-        run.report(reduce_means(run.ranks, numbers))
-        if not run.names_checked:
-            run.check_names()
-        if not self._in_loop:
+        run.report(reduce_means(run.ranks, means))
+        if not run.roster.metrics_are_known:
+            run.roster.check_metrics()
+        if not self._in_epochs:
             run.end_epoch()
             run.settle()
 
     def emit(self, event_type: type[E], /, **payload: Any) -> tuple[E, TrainingDirective | None]:
-        """Send an event that `emits` declares. Returns it as the hooks left it, and their merged directive.
+        """Send an event. Returns it as the hooks left it, and their merged directive.
 
         Stops, rates, clips, skipped updates and saves are carried out for you. `skip_batch`, `defer_step`
         and `end_epoch` are for your loop to obey.
+
+        Args:
+            event_type: One of the events that `attach` was given as `emits`.
+            payload: That event's own fields, such as `loss`.
         """
         self._check_open()
         if event_type not in self._emits:
@@ -100,15 +113,12 @@ class Run:
         run.ensure_epoch()
         self._emitted.add(event_type)
         if event_type is self._batch_marker:
-            run.position.batch += 1
-            run.position.global_batch_step += 1
+            self._state.position.next_batch()
         if event_type is e.ForwardCompleted:
             payload.setdefault("captures", run.captures.take())
         if event_type is e.LossComputed:
             payload.setdefault("backward_loss", payload.get("loss"))
-        verdicts: list[Verdict] = []
-        run.table.route(event_type)
-        event = run.deliver(event_type(run.access, run.identity(), **payload), verdicts)
+        event, verdicts = run.sender.emit(event_type, payload)
         return event, merged(verdicts)
 
     @contextmanager
@@ -116,29 +126,30 @@ class Run:
         """Put this around your validation, for `around("validation")` hooks and for the weights of `EMA`."""
         self._check_open()
         self._run.ensure_epoch()
-        self._emitted.add(ValidationScope)
-        with self._run.scope(ValidationScope):
+        self._emitted.add("validation")
+        with self._run.sender.scope("validation"):
             yield
 
     def state_dict(self) -> dict[str, Any]:
         """All that a resume needs, with the state of the model, optimizer, scheduler and scaler if given."""
-        self._run.claims.check()
-        return whole_state(self._run)
+        self._run.roster.claims.check()
+        return self._run.snapshots.whole()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        load_state(self._run, state)
-        self._resumed = self._run.position.in_epoch
+        """Go on from a `state` that `state_dict` gave. One that does not fit is refused, and changes nothing."""
+        self._run.load(state)
+        self._resumed_in_epoch = self._state.position.in_epoch
 
     def close(self) -> None:
         """Send `RunCompleted`, and take the run off the optimizer. A second call does nothing."""
         run = self._run
-        if not run.running or self._in_loop or run.claims.lost:
-            return run.finish("interrupted")
+        if not run.is_running or self._in_epochs or run.roster.claims.lost:
+            run.finish("interrupted")
+            return
         with run.finishing():
             self._warn_of_idle_hooks()
             run.settle()
-            run.saver.save_last()
-        return None
+            run.checkpoints.save_last()
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -153,28 +164,33 @@ class Run:
             self._run.finish(error=error)
 
     def __repr__(self) -> str:
-        run = self._run
-        state = f"stopped: {run.history.stop_reason}" if run.stopped else "open" if run.running else "closed"
-        return f"<Run in {run.host.name} at epoch {run.position.epoch}, step {run.position.step}, {state}>"
+        position = self._state.position
+        status = "open" if self._run.is_running else "closed"
+        if self.stopped:
+            status = f"stopped: {self.history.stop_reason}"
+        return f"<Run in {self._run.sender.host.name} at epoch {position.epoch}, step {position.step}, {status}>"
 
     def _epochs(self, n: int) -> Iterator[int]:
-        run, position, signals = self._run, self._run.position, Signals(self._run.ranks)
-        self._in_loop = True
+        run = self._run
+        position = self._state.position
+        signals = Signals(run.ranks)
+        saves_on_signal = run.checkpoints.saver.has_folder
+        self._in_epochs = True
         try:
-            if run.has_folder:
+            if saves_on_signal:
                 signals.install()
             self._prepare_loop()
-            while position.in_epoch or (position.epoch < n and not run.stopped):
+            while position.in_epoch or (position.epoch < n and not self.stopped):
                 if position.in_epoch or run.start_epoch():
                     run.settle()
                     yield position.epoch
-                    if not run.running:
+                    if not run.is_running:
                         return
                     run.end_epoch()
                 run.settle()
-                if run.has_folder:
+                if saves_on_signal:
                     signals.check()
-            self._in_loop = False
+            self._in_epochs = False
             self.close()
         except Signalled as signalled:
             run.interrupt(signalled)
@@ -189,32 +205,48 @@ class Run:
             signals.restore()
 
     def _prepare_loop(self) -> None:
-        run, position = self._run, self._run.position
+        position = self._state.position
         if position.in_epoch and position.reported:
-            run.end_epoch()
-        elif position.in_epoch and self._resumed:
-            if position.step > run.epoch_began_at:
+            self._run.end_epoch()
+        elif position.in_epoch and self._resumed_in_epoch:
+            if position.epoch_has_update:
                 warn(
                     f"The run was saved inside epoch {position.epoch}, which starts again from its first batch, "
                     "so the resume is not exact. Save at the end of an epoch, or use Trainer."
                 )
-            run.open_scope(EpochScope)
-        if run.stopped and not position.in_epoch:
-            warn(f"The run has stopped, so there are no more epochs: {run.history.stop_reason}")
+            self._run.enter_epoch()
+        if self.stopped and not position.in_epoch:
+            warn(f"The run has stopped, so there are no more epochs: {self.history.stop_reason}")
 
     def _check_open(self) -> None:
-        self._run.claims.check()
-        if not self._run.running:
+        self._run.roster.claims.check()
+        if not self._run.is_running:
             raise ValueError(
                 "This run is closed. Attach a new one; to go on from here, give it this one's state_dict()."
             )
 
     def _warn_of_idle_hooks(self) -> None:
-        run = self._run
-        unsent = {kind for kind in (*self._emits, ValidationScope) if kind not in self._emitted}
-        unsent |= set() if run.position.attempts else set(e.OPTIMIZER_EVENTS)
-        unsent |= set() if run.history.rows else {e.MetricsReported}
-        unsent |= set() if any(map(is_validation, run.metrics)) else {e.ValidationCompleted} - self._emitted
-        for handler in run.table.handlers if run.position.epoch and not run.stopped else ():
-            if handler.trigger and not handler.routing.optional and unsent.issuperset(handler.trigger):
-                warn(f"{handler.name} never ran: this loop never sent {title(handler.trigger[0])}.")
+        if self.stopped or not self._state.position.epoch:
+            return
+        unsent = self._unsent()
+        for handler in self._run.sender.table.handlers:
+            if not handler.routing.optional and unsent.issuperset(handler.needs):
+                warn(f"{handler.name} never ran: this loop never sent {title(handler.needs[0])}.")
+
+    def _unsent(self) -> set[Need]:
+        """What the loop could have sent, and has not."""
+        state = self._state
+        unsent: set[Need] = {*self._emits, "validation"}
+        if not state.position.attempts:
+            unsent.update(e.OPTIMIZER_EVENTS)
+        if not state.history.rows:
+            unsent.add(e.MetricsReported)
+        if not any(map(is_validation, state.metrics)):
+            unsent.add(e.ValidationCompleted)
+        return unsent - self._emitted
+
+
+def _as_mean(name: str, value: Any) -> Mean:
+    if isinstance(value, Mean):
+        return Mean(as_number(name, value.value), value.count)
+    return Mean(as_number(name, value))

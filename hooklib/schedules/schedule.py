@@ -7,12 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import toolz
 from attrs import fields, frozen, has
 
-from hooklib.core import arity, checks
+from hooklib.core import checks
 from hooklib.core.errors import require
-from hooklib.core.pipes import Head, Pipe
-from hooklib.core.source import name_of, show_call
+from hooklib.core.hooks import signatures
+from hooklib.core.hooks.pipe import Head, Pipe, as_pipe
+from hooklib.core.text.reprs import name_of, show_call
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -31,25 +33,33 @@ class Schedule(Head, ABC):
     """
 
     @abstractmethod
-    def __call__(self, base_lr: float, t: int) -> float: ...
+    def __call__(self, base_lr: float, t: int) -> float:
+        """The rate of a group that starts from `base_lr`, once `t` epochs or steps have finished."""
 
     @property
     def parameters(self) -> dict[str, Any]:
+        """The values that define it, by name."""
         return {name: getattr(self, name) for name in _defaults(type(self))}
 
     def bind(self, transformer: Callable[[Any], Any], /) -> Schedule:
         """A new schedule: this one through `transformer`, any function from schedule to schedule."""
-        return ScheduleTransformer._of(transformer)(self)
+        return as_pipe(ScheduleTransformer, transformer)(self)
 
     def __or__(self, transformer: Callable[[Any], Any]) -> Schedule:
         return self.bind(transformer)
 
     def plot(self, length: int | None = None, base_lr: float = 1.0, *, ax: Axes | None = None) -> Axes:
-        """Draw the rate for `length` units, by default the schedule's own."""
+        """Draw the rate, and return the axes.
+
+        Args:
+            length: How many epochs or steps to draw. By default, the schedule's own length.
+            base_lr: The rate to start from.
+            ax: The matplotlib axes to draw on. By default, those of a new figure.
+        """
         length = length or getattr(self, "length", None)
         if length is None:
             raise ValueError(f"{self!r} has no end. Say how much of it to draw: plot(100).")
-        units = range(checks.whole("plot's length", length, at_least=1) + 1)
+        units = range(checks.whole_number("plot's length", length, at_least=1) + 1)
         axes: Axes = ax or require("matplotlib.pyplot", "matplotlib", "Plotting").subplots()[1]
         axes.plot(units, [self(base_lr, t) for t in units], label=repr(self).replace("$", r"\$"))
         axes.set(xlabel="units finished", ylabel="learning rate")
@@ -90,7 +100,7 @@ def as_schedule(value: Any) -> Schedule:
         raise TypeError(f"{value.__name__} builds a schedule but is not one. Call it: {value.__name__}(...).")
     if isinstance(value, Pipe):
         raise TypeError(f"{value!r} is a transformer. Pipe a schedule into it: Constant() | {value!r}.")
-    arity.expect(value, 2, "A pure schedule", "f(base_lr, t) -> lr")
+    signatures.expect(value, 2, "A pure schedule", "f(base_lr, t) -> lr")
     return _Function(value, name_of(value))
 
 
@@ -106,9 +116,9 @@ def _apply(function: Callable[[Any], Any], schedule: Schedule) -> Schedule:
 class ScheduleTransformer(Pipe[Schedule]):
     """A function from schedule to schedule that works with `|`."""
 
-    @staticmethod
-    def _start(target: Any) -> Schedule:
-        return as_schedule(target)
+    def __call__(self, target: Any, /) -> Schedule:
+        schedule: Schedule = toolz.pipe(as_schedule(target), *self._stages)
+        return schedule
 
     @staticmethod
     def _stage(function: Callable[[Any], Any]) -> Callable[[Schedule], Schedule]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from attrs import fields, frozen
 
-from hooklib.core.source import show
+from hooklib.core.text.reprs import show
 from hooklib.schedules.curves import Constant, Cosine, Exponential, Polynomial, Step
 from hooklib.schedules.schedule import RateFunction, Schedule
 from hooklib.schedules.transformers import Rescale, RestartAt, Warmup

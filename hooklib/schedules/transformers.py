@@ -35,7 +35,8 @@ class _Piped(Schedule):
 
 
 class Warmup(_Piped):
-    name, parameter = "warmup", "warmup"
+    name = "warmup"
+    parameter = "warmup"
 
     def __call__(self, base_lr: float, t: int) -> float:
         if t < self.amount:
@@ -44,14 +45,17 @@ class Warmup(_Piped):
 
 
 class Rescale(_Piped):
-    name, parameter, _delay = "rescale", "factor", 0
+    name = "rescale"
+    parameter = "factor"
+    _delay = 0
 
     def __call__(self, base_lr: float, t: int) -> float:
         return float(self.inner(base_lr, t) * self.amount)
 
 
 class RestartAt(_Piped):
-    name, parameter = "restart_at", "restart_at"
+    name = "restart_at"
+    parameter = "restart_at"
 
     def __call__(self, base_lr: float, t: int) -> float:
         return self.inner(base_lr, t - self.amount if t >= self.amount else t)
@@ -75,7 +79,7 @@ def warmup(length: int) -> ScheduleTransformer:
     >>> [(hl.Constant() | warmup(4))(1.0, t) for t in range(5)]
     [0.25, 0.5, 0.75, 1.0, 1.0]
     """
-    return ScheduleTransformer(_Stage(Warmup, checks.whole("warmup's length", length)))
+    return ScheduleTransformer(_Stage(Warmup, checks.whole_number("warmup's length", length)))
 
 
 def rescale(factor: float) -> ScheduleTransformer:
@@ -93,4 +97,4 @@ def restart_at(t: int) -> ScheduleTransformer:
     >>> [(hl.Exponential(0.5) | restart_at(2))(1.0, t) for t in range(4)]
     [1.0, 0.5, 1.0, 0.5]
     """
-    return ScheduleTransformer(_Stage(RestartAt, checks.whole("restart_at's t", t)))
+    return ScheduleTransformer(_Stage(RestartAt, checks.whole_number("restart_at's t", t)))

@@ -1,19 +1,21 @@
-"""The loop over epochs and batches."""
+"""The loop over epochs and batches, and where it has left off."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from attrs import frozen
 
-from hooklib.core.questions import BatchScope, EpochScope
+from hooklib.core.errors import warn
 from hooklib.run.lifecycle import Lifecycle
-from hooklib.run.signals import Signals
-from hooklib.train.feed import Feed, no_batches
+from hooklib.run.saving.signals import Signals
+from hooklib.run.state.position import Phase, Position
+from hooklib.train.data.feed import Feed, Place
 from hooklib.train.plan import Plan
-from hooklib.train.rows import Rows
-from hooklib.train.step import Step
+from hooklib.train.row_schedule import RowSchedule
+from hooklib.train.scoring.scores import Scores
+from hooklib.train.step import TrainStep
 
 _MAX_IDLE_EPOCHS = 100
 __tracebackhide__ = True
@@ -24,90 +26,117 @@ class Loop:
     run: Lifecycle
     plan: Plan
     feed: Feed
-    move: Callable[[Any], Any] | None
-    step: Step
-    rows: Rows
+    step: TrainStep
+    rows: RowSchedule
+    scores: Scores
     signals: Signals
 
     def __call__(self) -> None:
-        run, position, idle = self.run, self.run.position, 0
+        run = self.run
+        idle_epochs = 0
         while not self.is_over():
-            if position.in_epoch:
-                run.open_scope(EpochScope)
-            if position.in_epoch or run.start_epoch():
-                whole = self._batches()
-                self.rows.after_batches(whole)
-                run.end_epoch(cut_short=not whole)
+            if run.enter_epoch():
+                finished = self._train_epoch() or self._hooks_end_epoch()
+                self.rows.after_batches(finished)  # validate and report
+                run.end_epoch(cut_short=not finished)
             self.rows.after_stop()
             run.settle()
             self.signals.check()
-            idle = idle + 1 if position.step == run.epoch_began_at else 0
-            if idle == _MAX_IDLE_EPOCHS and self.plan.max_epochs is None:
+            idle_epochs = 0 if run.state.position.epoch_has_update else idle_epochs + 1
+            if idle_epochs == _MAX_IDLE_EPOCHS and self.plan.max_epochs is None:
                 raise ValueError(
-                    f"{idle} epochs in a row made no update, so max_steps will never be reached. See the journal."
+                    f"{idle_epochs} epochs in a row made no update, so max_steps will never be reached. "
+                    "See the journal."
                 )
 
-    def is_over(self) -> bool:
-        position = self.run.position
-        if position.in_epoch and not position.cut_short:  # interrupted, so its end is still to come
-            return self.plan.is_reached(position.epoch - 1, 0)
-        return self.run.stopped or self.plan.is_reached(position.epoch - position.in_epoch, position.step)
-
-    def _batches(self) -> bool:
-        """Train on the rest of the epoch. False if `max_steps` cuts it short."""
-        run, feed, step, move, signals = self.run, self.feed, self.step, self.move, self.signals
-        position, orders, routes, history, window = (run.position, run.orders, run.routes, run.history, step.window)
-        alone, position.cut_short = run.ranks.size == 1, False
-        if self._between_updates(position.batch == feed.length, polling=False):
-            return self._is_whole()
-        pause = self.plan.next_pause(position.step)
-        for batch in feed.batches(position.epoch, position.batch):
-            feed.last = batch
-            position.batch += 1
-            position.global_batch_step += 1
-            position.accumulation_index = window.size
-            is_last = position.batch == feed.length
-            window.ranks_may_differ = is_last or not feed.sizes_agree
-            if routes[BatchScope]:
-                with run.scope(BatchScope):
-                    step(move(batch) if move else batch, is_last)
+    def _train_epoch(self) -> bool:
+        """Train on the rest of the epoch. False if it is left before its end."""
+        step = self.step
+        window = step.window
+        signals = self.signals
+        sender = self.run.sender
+        contexts = sender.table.contexts
+        position = self.run.state.position
+        orders = self.run.state.orders
+        history = self.run.state.history
+        if position.batch != self.feed.length and not self._between_updates():  # what an interrupt left undone
+            return False
+        next_pause = self.plan.next_pause(position.step)
+        for batch, is_last in self.feed.rest_of_epoch(position.epoch, position.batch):
+            position.next_batch(window.size)
+            if contexts["batch"]:
+                with sender.scope("batch"):
+                    step(batch, is_last)
             else:
-                step(move(batch) if move else batch, is_last)
+                step(batch, is_last)
             if window.size and not orders.end_epoch:
-                continue
-            if (
-                position.step >= pause
-                or orders.saves
-                or orders.end_epoch
-                or history.stop_reason
-                or signals.received
-                or not alone
-            ):
-                if self._between_updates(is_last, polling=True):
-                    return self._is_whole()
-                pause = self.plan.next_pause(position.step)
-        feed.exhausted = True
-        if not position.batch:
-            raise no_batches("The training data")
-        self._between_updates(is_last=True, polling=False)
+                continue  # still accumulating
+            if position.step >= next_pause or orders.needs_pause or history.stop_reason or signals.needs_polling:
+                step.flush()
+                signals.poll(position.global_batch_step)
+                if not is_last and not self._between_updates():
+                    return False
+                next_pause = self.plan.next_pause(position.step)
+        step.flush()
         return True
 
-    def _between_updates(self, is_last: bool, polling: bool) -> bool:
-        """Close the window, and see to signals, rows and saves. Returns whether to leave the epoch here."""
-        run = self.run
-        if self.step.window.size:
-            self.step.update()
-        if polling:
-            self.signals.poll(run.position.global_batch_step)
-        if not is_last and not self._is_leaving():  # otherwise the row at the epoch's end covers this one
+    def _between_updates(self) -> bool:
+        """Add the row and write the saves that are due. False if the epoch is to be left here."""
+        if not self._must_leave():  # otherwise the row at the epoch's end covers this one
             self.rows.after_update()
-        if not is_last and not self._is_leaving():  # and the saves wait for that row's hooks
-            run.settle()
-        return not is_last and self._is_leaving()
+        if not self._must_leave():  # and the saves wait for that row's hooks
+            self.run.settle()
+        return not self._must_leave()
 
-    def _is_leaving(self) -> bool:
-        run = self.run
-        return run.stopped or run.orders.end_epoch or self.plan.is_reached(0, run.position.step)
+    def _must_leave(self) -> bool:
+        return self._hooks_end_epoch() or self.plan.is_reached(0, self.run.state.position.step)
 
-    def _is_whole(self) -> bool:
-        return self.run.stopped or self.run.orders.end_epoch
+    def _hooks_end_epoch(self) -> bool:
+        return self.run.state.stopped or self.run.state.orders.end_epoch
+
+    def is_over(self) -> bool:
+        position = self.run.state.position
+        if position.phase is Phase.OPEN:  # it was interrupted, so its end is still to come
+            return self.plan.is_reached(position.epochs_done, 0)
+        return self.run.state.stopped or self.plan.is_reached(position.epochs_done, position.step)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The loop's part of a checkpoint, which `Pause.from_checkpoint` reads."""
+        return {"feed": self.feed.state_dict(), "rows": self.rows.state_dict(), "scores": self.scores.state_dict()}
+
+    def pause(self, random: Mapping[str, Any] | None = None) -> Pause:
+        return Pause(self.feed.state_dict(), self.rows.state_dict(), self.feed.original, random)
+
+
+@frozen
+class Pause:
+    """Where a loop has left off, for the next `fit`, whose data and limits may be others."""
+
+    feed: Place | None = None
+    rows: Mapping[str, Any] | None = None
+    data: Any = None  # in this process: what the feed was reading
+    random: Mapping[str, Any] | None = None  # in this process: the streams at an interrupt
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Mapping[str, Any], run: Lifecycle, scores: Scores) -> Pause:
+        """The running means go into `scores`, and the run's position is fitted to this loop."""
+        position = run.state.position
+        state = checkpoint["loop"]
+        if state is None:
+            if position.in_epoch:
+                warn(f"A hand-written loop saved this checkpoint inside epoch {position.epoch}, which starts again.")
+            position.go_to_batch(0)
+            return cls()
+        scores.load_state_dict(state["scores"])
+        if checkpoint["world_size"] == run.ranks.size:
+            return cls(state["feed"], state["rows"])
+        position.go_to_batch(position.batch * checkpoint["world_size"] // run.ranks.size)
+        return cls(state["feed"] | {"batches": None, "loader": None}, state["rows"])
+
+    def place_in(self, data: Any, position: Position) -> Place | None:
+        """What a feed over `data` needs in order to go on."""
+        if self.feed is None or self.data is None:
+            return self.feed
+        if not position.in_epoch:
+            return {"seed": self.feed["seed"]}  # the loader is still as the last epoch left it
+        return {**self.feed, "goes_on": data is self.data and isinstance(data, Iterator)}

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from attrs import field, frozen, validators
 
 from hooklib.core import checks
-from hooklib.run.position import Position
-from hooklib.train.feed import no_batches
+from hooklib.run.state.position import Position
+from hooklib.train.data.batches import no_batches
 
-_COUNT = validators.optional(lambda plan, attribute, value: checks.whole(attribute.name, value, at_least=1))
+_COUNT = validators.optional(lambda plan, attribute, value: checks.whole_number(attribute.name, value, at_least=1))
 
 
 @frozen
@@ -35,7 +35,7 @@ class Plan:
 
     def check_lasts(self, train: object, val: object, position: Position) -> None:
         """Refuse an iterator that would be needed a second time."""
-        epochs = (self.max_epochs or 1) - position.epoch + position.in_epoch
+        epochs = (self.max_epochs or 1) - position.epochs_done
         if isinstance(train, Iterator) and epochs > 1 and self.max_steps is None:
             raise no_batches("From its second epoch on, the training data")
         if isinstance(val, Iterator) and (epochs > (self.validate_every or 1) or self.validate_unit == "step"):

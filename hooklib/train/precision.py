@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -16,7 +16,7 @@ _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16, "auto": 
 
 
 class Precision:
-    """`autocast` is None in fp32, and `scaler` is None except in fp16."""
+    """`autocast()` is a context that does nothing in fp32, and `scaler` is None except in fp16."""
 
     def __init__(self, name: PrecisionName, device: torch.device) -> None:
         checks.choice("precision", name, _DTYPES)
@@ -24,6 +24,6 @@ class Precision:
             name = "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
         self.name = "fp32" if name == "auto" else name
         self.scaler = torch.GradScaler(device.type) if name == "fp16" else None
-        self.autocast: Callable[[], AbstractContextManager[Any]] | None = None
+        self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
         if dtype := _DTYPES[name]:
             self.autocast = functools.partial(torch.autocast, device.type, dtype)

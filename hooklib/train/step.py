@@ -9,163 +9,212 @@ from typing import Any
 
 from torch import Tensor
 
-from hooklib.backend import gradients, randomness, scalers, weights
-from hooklib.core.dispatch import ask, blame
+from hooklib.backend import gradients, scalers
+from hooklib.backend.randomness import preserved_randomness
+from hooklib.backend.weights import preserved_values
+from hooklib.core.dispatch.calling import blame, collect
+from hooklib.core.dispatch.handler import Handler
 from hooklib.core.events import BackwardCompleted, BatchCompleted, BatchPrepared, ForwardCompleted, LossComputed
-from hooklib.core.questions import StepWrapping
-from hooklib.run.updates import Updates
-from hooklib.train.objective import Objective, weight_of
+from hooklib.run.lifecycle import Lifecycle
+from hooklib.run.updates.updates import Updates
 from hooklib.train.precision import Precision
-from hooklib.train.scores import Scores
+from hooklib.train.scoring.objective import Extras, Objective, weight_of
+from hooklib.train.scoring.scores import Scores
 from hooklib.train.window import Window
 
+Pass = tuple[Tensor, Any, Any, Extras | None]  # the loss, the weight, the outputs, and what came with the loss
 __tracebackhide__ = True
-Pass = tuple[Tensor, Any, Any, Any]  # the loss, the weight, the outputs, and the mapping that the loss came in
 
 
 class _BatchSkipped(BaseException):
-    """Leaves the pass, through any wrappers, when a hook skips the batch after it has begun."""
+    """Leaves the pass, through any wrappers, when a hook skips the batch."""
 
 
-class Step:
+class TrainStep:
+    """Trains on one batch, and updates the weights when the window is full.
+
+    Args:
+        after_first_pass: Is told what came with the first loss, before any update.
+    """
+
     def __init__(
-        self, updates: Updates, objective: Objective, precision: Precision, scores: Scores, accumulate: int
+        self,
+        run: Lifecycle,
+        updates: Updates,
+        objective: Objective,
+        precision: Precision,
+        scores: Scores,
+        window: Window,
+        after_first_pass: Callable[[Extras | None], None],
     ) -> None:
-        self.run = run = updates.run
-        self.model, self.objective, self.scores = run.model, objective, scores
-        self.autocast, self.scaler = precision.autocast, precision.scaler
-        self.updates, self.optimizer = updates, run.access.optimizer
-        self.window = Window(accumulate, self.optimizer, scores.means, run.ranks)
-        self._zero_grad = gradients.clearer(self.optimizer)
-        self.before_first_update: Callable[[Any], None] | None = None
-        self._unsynchronised: Any = None  # the last batch, if its gradients have stayed on this rank
+        self.window = window
+        self._model = run.model
+        self._optimizer = updates.rates.optimizer
+        self._sender = run.sender
+        self._wants = run.sender.wants
+        self._table = run.sender.table
+        self._orders = run.state.orders
+        self._replicas = run.replicas
+        self._captures = run.captures
+        self._updates = updates
+        self._objective = objective
+        self._autocast = precision.autocast
+        self._scaler = precision.scaler
+        self._scores = scores
+        self._zero_grad = gradients.clearer(self._optimizer)
+        self._after_first_pass: Callable[[Extras | None], None] | None = after_first_pass
+        self._unsynchronised: tuple[Any, Any, Any] | None = None  # the last batch, if its gradients have stayed here
 
     def __call__(self, batch: Any, is_last: bool) -> None:
-        """Train on one batch, and update the weights if it fills the window."""
-        run, window = self.run, self.window
-        routes, orders = run.routes, run.orders
-        inputs, targets = self.objective.split(batch)
-        if routes[BatchPrepared]:
-            event = run.send(BatchPrepared, inputs=inputs, targets=targets, metadata={"is_last": is_last})
-            if event.inputs is not inputs or event.targets is not targets:
-                batch = self.objective.join(batch, event.inputs, event.targets)
-                inputs, targets = self.objective.split(batch)
+        wants = self._wants
+        window = self.window
         due = is_last or window.size + 1 >= window.length
+        inputs, targets = self._objective.split(batch)
         try:
-            if orders.skip_batch:
-                raise _BatchSkipped
-            forward_backward = self._wrapped if routes[StepWrapping] or run.replicas else self._pass
-            loss, weight, outputs, extras = forward_backward(batch, inputs, targets, due)
+            if wants[BatchPrepared]:
+                batch, inputs, targets = self._let_hooks_edit(batch, inputs, targets, is_last)
+            if self._table.step_wrappers or self._replicas:
+                loss, weight, outputs, extras = self._wrapped_pass(batch, inputs, targets, is_last, due)
+            else:
+                loss, weight, outputs, extras = self._forward_backward(batch, inputs, targets, is_last)
         except _BatchSkipped:
-            orders.skip_batch = orders.defer = False
+            self._orders.batch_done()
             return
         loss = loss.data  # detached, without a trip through the dispatcher
         window.add(loss, weight)
-        scored = extras or self.scores.has_metrics
+        scored = extras or self._scores.has_metrics
         if scored:
-            self.scores.add_values(outputs, targets, extras, weight)
-        if self.before_first_update:
-            self.before_first_update(extras)
-        if routes[BackwardCompleted]:
-            run.send(BackwardCompleted, gradients_are_scaled=self.scaler is not None, optimizer_step_due=due)
-        updating, orders.defer = is_last or (due and not orders.defer), False
-        if updating:
+            self._scores.add_values(outputs, targets, extras, weight)
+        if self._after_first_pass:
+            self._after_first_pass(extras)
+            self._after_first_pass = None
+        if wants[BackwardCompleted]:
+            self._sender.send(BackwardCompleted, gradients_are_scaled=self._scaler is not None, optimizer_step_due=due)
+        if self._orders.defer:
+            self._orders.batch_done()
+            due = is_last
+        if due:
             self.update()
-        if scored and not (updating and self.updates.spoiled):
-            self.scores.update_objects(outputs, targets, extras)
-        if routes[BatchCompleted]:
-            run.send(BatchCompleted, loss=loss)
+        if scored and not (due and self._updates.dropped_non_finite):
+            self._scores.update_objects(outputs, targets, extras)
+        if wants[BatchCompleted]:
+            self._sender.send(BatchCompleted, loss=loss)
 
     def update(self) -> None:
         """Unscale once, let hooks look and clip, then step."""
-        optimizer, scaler = self.optimizer, self.scaler
-        if self._unsynchronised is not None:
-            self._synchronise()
-        self.window.normalise()
+        optimizer = self._optimizer
+        scaler = self._scaler
+        window = self.window
+        if self._unsynchronised:
+            self._synchronise(*self._unsynchronised)
+        if window.size > 1 or window.length > 1:
+            window.normalise()
         if scaler:
             scaler.unscale_(optimizer)
-        applied = self.updates.prepare(scaler is not None)
+        applied = self._updates.prepare(scaler is not None)
         if applied:
             optimizer.step()  # not scaler.step: `prepare` has checked the gradients, after all edits
         if scaler:
             scaler.update()
             if not applied:
                 scalers.hold_floor(scaler)
-        self.window.close(drop_values=self.updates.spoiled)
-        self.updates.complete(applied)
+        window.close(self._updates.dropped_non_finite)
+        self._updates.complete(applied)
         self._zero_grad(optimizer)
 
-    def _pass(self, batch: Any, inputs: Any, targets: Any, due: bool) -> Pass:
-        """Forward and backward. Each pass has an autocast block of its own, which caches the cast weights."""
-        if self.autocast is None:
-            backward_loss, result = self._forward(batch, inputs, targets)
-        else:
-            with self.autocast():
-                backward_loss, result = self._forward(batch, inputs, targets)
-        (self.scaler.scale(backward_loss) if self.scaler else backward_loss).backward()
-        return result
-
-    def _forward(self, batch: Any, inputs: Any, targets: Any) -> tuple[Tensor, Pass]:
-        run, objective = self.run, self.objective
-        outputs, returned = objective.forward(self.model, batch, inputs)
-        if run.routes[ForwardCompleted]:
-            left = run.send(ForwardCompleted, outputs=outputs, captures=run.captures.take()).outputs
-            if left is not outputs and objective.loss_fn is None:
-                raise ValueError("A hook changed the outputs, but the loss was already computed. Pass a loss_fn.")
-            outputs = left
-        loss, extras = objective.loss(outputs, returned, batch, targets)
-        weight = weight_of(batch, targets, extras)
-        divisor = self.window.divisor(weight)
-        backward_loss = loss if divisor is None else loss / divisor
-        if run.routes[LossComputed]:
-            payload = {
-                "outputs": outputs,
-                "targets": targets,
-                "inputs": inputs,
-                "divisor": 1 if divisor is None else divisor,
-            }
-            event = run.send(LossComputed, loss=loss, backward_loss=backward_loss, **payload)
-            loss, backward_loss = event.loss, event.backward_loss
-        if run.orders.skip_batch:
-            raise _BatchSkipped
-        return backward_loss, (loss, weight, outputs, extras)
-
-    def _wrapped(self, batch: Any, inputs: Any, targets: Any, due: bool) -> Pass:
-        """The pass inside `wrap_step` hooks and, short of an update, without traffic between ranks."""
-        run, passes = self.run, list[Pass]()
-
-        def forward_backward(*, sync: bool = True) -> Tensor:
-            local = run.replicas if not (sync and due) else None
-            with local.unsynchronised() if local else nullcontext():
-                passes.append(self._pass(batch, inputs, targets, due))
-            self._unsynchronised = (batch, inputs, targets) if local else None
-            return passes[-1][0].detach()
-
-        call: Callable[..., Any] = forward_backward
-        wrappers = ask(run.routes[StepWrapping], StepWrapping(run.access, run.identity()))
-        for handler, wrapper in reversed(wrappers):
-            event = BatchPrepared(run.access, run.identity(), inputs=inputs, targets=targets)
-            call = functools.partial(_call_wrapper, handler, wrapper, event, call, passes)
-        call()
-        return passes[0]
-
-    def _synchronise(self) -> None:
-        """A window has closed early. A pass that adds nothing makes the ranks exchange their gradients."""
-        (batch, inputs, targets), self._unsynchronised = self._unsynchronised, None
-        with randomness.preserved(self.run.access.device), weights.preserved(list(self.model.buffers())):
-            with self.autocast() if self.autocast else nullcontext():
-                loss, _ = self.objective.loss(*self.objective.forward(self.model, batch, inputs), batch, targets)
-            (loss * 0).backward()
+    def flush(self) -> None:
+        """Update with what has accumulated, if anything has."""
+        if self.window.size:
+            self.update()
 
     def discard(self) -> None:
         """Forget a window that an error has left open."""
         self.window.close(drop_values=True)
         self._unsynchronised = None
-        self._zero_grad(self.optimizer)
+        self._zero_grad(self._optimizer)
+
+    def _forward_backward(self, batch: Any, inputs: Any, targets: Any, is_last: bool) -> Pass:
+        """One pass. Each has an autocast block of its own, since a block caches the cast weights."""
+        with self._autocast():
+            outputs, returned = self._objective.forward(self._model, batch, inputs)
+            if self._wants[ForwardCompleted]:
+                outputs = self._let_hooks_see(outputs)
+            loss, extras = self._objective.loss(outputs, returned, batch, targets)
+            weight = weight_of(batch, targets, extras)
+            divisor = self.window.divisor(weight, is_last)
+            backward_loss = loss if divisor is None else loss / divisor
+            if self._wants[LossComputed]:
+                event = self._sender.send(
+                    LossComputed,
+                    loss=loss,
+                    backward_loss=backward_loss,
+                    outputs=outputs,
+                    targets=targets,
+                    inputs=inputs,
+                    divisor=1 if divisor is None else divisor,
+                )
+                loss = event.loss
+                backward_loss = event.backward_loss
+        if self._orders.skip_batch:
+            raise _BatchSkipped
+        if self._scaler:
+            backward_loss = self._scaler.scale(backward_loss)
+        backward_loss.backward()
+        return loss, weight, outputs, extras
+
+    def _let_hooks_edit(self, batch: Any, inputs: Any, targets: Any, is_last: bool) -> tuple[Any, Any, Any]:
+        event = self._sender.send(BatchPrepared, inputs=inputs, targets=targets, metadata={"is_last": is_last})
+        if self._orders.skip_batch:
+            raise _BatchSkipped
+        if event.inputs is inputs and event.targets is targets:
+            return batch, inputs, targets
+        batch = self._objective.join(batch, event.inputs, event.targets)
+        return batch, *self._objective.split(batch)
+
+    def _let_hooks_see(self, outputs: Any) -> Any:
+        event = self._sender.send(ForwardCompleted, outputs=outputs, captures=self._captures.take())
+        if event.outputs is not outputs and self._objective.loss_fn is None:
+            raise ValueError("A hook changed the outputs, but the loss was already computed. Pass a loss_fn.")
+        return event.outputs
+
+    def _wrapped_pass(self, batch: Any, inputs: Any, targets: Any, is_last: bool, due: bool) -> Pass:
+        """The pass inside `wrap_step` hooks and, short of an update, without traffic between ranks."""
+        passes: list[Pass] = []
+
+        def forward_backward(*, sync: bool = True) -> Tensor:
+            local = None if sync and due else self._replicas
+            with local.unsynchronised() if local else nullcontext():
+                passes.append(self._forward_backward(batch, inputs, targets, is_last))
+            self._unsynchronised = (batch, inputs, targets) if local else None
+            return passes[-1][0].detach()
+
+        call: Callable[..., Any] = forward_backward
+        if self._table.step_wrappers:
+            payload = {"inputs": inputs, "targets": targets, "metadata": {"is_last": is_last}}
+            event = BatchPrepared(self._sender.access, self._sender.identity(), **payload)
+            for handler, wrapper in reversed(collect(self._table.step_wrappers, event)):
+                call = functools.partial(_call_wrapper, handler, wrapper, event, call, passes)
+        call()
+        return passes[0]
+
+    def _synchronise(self, batch: Any, inputs: Any, targets: Any) -> None:
+        """A window has closed early. A pass that adds nothing makes the ranks exchange their gradients."""
+        self._unsynchronised = None
+        with preserved_randomness(self._sender.access.device), preserved_values(list(self._model.buffers())):
+            with self._autocast():
+                outputs, returned = self._objective.forward(self._model, batch, inputs)
+                loss, _ = self._objective.loss(outputs, returned, batch, targets)
+            (loss * 0).backward()
 
 
 def _call_wrapper(
-    handler: Any, wrapper: Any, event: BatchPrepared, inner: Any, passes: list[Pass], *, sync: bool = True
+    handler: Handler,
+    wrapper: Callable[..., Any],
+    event: BatchPrepared,
+    inner: Callable[..., Tensor],
+    passes: list[Pass],
+    *,
+    sync: bool = True,
 ) -> Tensor:
     before = len(passes)
     try:

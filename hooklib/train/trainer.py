@@ -12,39 +12,45 @@ import torch
 
 from hooklib.backend import randomness
 from hooklib.backend.wrappers import bare_model, is_a
-from hooklib.core import arity, checks
+from hooklib.core import checks
 from hooklib.core import events as e
-from hooklib.core import questions as q
+from hooklib.core.directives import actions_on
 from hooklib.core.errors import warn
+from hooklib.core.hooks import signatures
+from hooklib.core.hooks.hook import HookLike
 from hooklib.core.registry import HookRegistry
 from hooklib.reporting.progress import ProgressBar
-from hooklib.run.history import History
-from hooklib.run.host import LOOP_ACTIONS, NO_FOLDER, Host
+from hooklib.run.delivery.host import NO_FOLDER, Host, Lacks
+from hooklib.run.history.history import History
 from hooklib.run.lifecycle import Lifecycle
-from hooklib.run.optimizers import Optimizers
-from hooklib.run.saving import FolderSaver, Resume, open_and_resume
-from hooklib.run.signals import Signals
-from hooklib.run.updates import Updates
-from hooklib.train import devices, parallel
-from hooklib.train.bookmark import Bookmark
-from hooklib.train.feed import Feed, check_data
-from hooklib.train.loop import Loop
-from hooklib.train.objective import Objective
+from hooklib.run.rates.optimizers import Optimizers
+from hooklib.run.resuming import Resume, open_and_resume
+from hooklib.run.saving.folder import FolderSaver
+from hooklib.run.saving.signals import Signals
+from hooklib.run.state.position import Position
+from hooklib.run.state.run_state import RunState
+from hooklib.train import parallel
+from hooklib.train.data import devices
+from hooklib.train.data.batches import check_data
+from hooklib.train.data.feed import Feed
+from hooklib.train.loop import Loop, Pause
 from hooklib.train.plan import Plan
 from hooklib.train.precision import Precision, PrecisionName
-from hooklib.train.rows import Rows
-from hooklib.train.scores import Scores, named_metrics
-from hooklib.train.step import Step
-from hooklib.train.validation import Evaluator
+from hooklib.train.row_schedule import RowSchedule
+from hooklib.train.scoring.objective import Objective
+from hooklib.train.scoring.scores import Scores, named_metrics
+from hooklib.train.scoring.validation import Evaluator
+from hooklib.train.step import TrainStep
+from hooklib.train.window import Window
 
 Unit = Literal["epoch", "step"]
 HOST = Host(
     "Trainer",
-    sends=(*e.STEP_EVENTS, *e.CHECKPOINT_EVENTS, q.BatchScope, q.ValidationScope, q.StepWrapping),
-    obeys=dict.fromkeys(LOOP_ACTIONS, (e.TrainingEvent,)),
+    sends=(*e.STEP_EVENTS, *e.CHECKPOINT_EVENTS, "batch", "validation", "wrap_step"),
+    obeys=dict.fromkeys(actions_on("batches"), (e.TrainingEvent,)),
     advice="for an event of your own, use attach and run.emit",
 )
-_NO_VALIDATION: Mapping[Any, str] = dict.fromkeys([e.ValidationCompleted, q.ValidationScope], "fit has no val data")
+_NO_VALIDATION: Lacks = dict.fromkeys([e.ValidationCompleted, "validation"], "fit has no val data")
 __tracebackhide__ = True
 
 
@@ -52,8 +58,25 @@ class Trainer:
     """A minimal loop with hooks, for one device or under `torchrun`.
 
     A batch `(*inputs, targets)` goes to `loss_fn(model(*inputs), targets)`, and a mapping to `model(**batch)`.
-    `step_fn(model, batch)` replaces both. Either may return a mapping with `loss`, further values to report,
-    and a `weight`. `metrics` maps names to `f(outputs, targets)` or to torchmetrics objects.
+
+    Args:
+        model: The model. It is moved to the device, and under `torchrun` wrapped in DDP.
+        optimizer: One torch optimizer over its parameters.
+        loss_fn: `f(outputs, targets)`. It returns the loss, or a mapping with `loss`, further values to report,
+            and a `weight` in place of the batch size. Without it, the model's output must have a `loss`.
+        hooks: A list of hooks, or a `HookRegistry`.
+        metrics: By name, functions `f(outputs, targets)` or torchmetrics objects, for training and validation.
+        step_fn: `f(model, batch)`, in place of the forward pass and `loss_fn`. It returns what `loss_fn` does.
+        scheduler: A pure schedule or a torch scheduler, which the trainer steps.
+        schedule_unit: Whether that moves with each "epoch", the default, or with each "step".
+        device: Where to train. "auto" is CUDA, else MPS, else the CPU.
+        precision: "fp32", "bf16", "fp16", or "auto" for the best that a CUDA device has, and fp32 elsewhere.
+        accumulate: How many batches make one update.
+        clip_norm: The norm to clip each update's gradients to.
+        checkpoint_dir: The folder for checkpoints. The run then also saves at its end, and on a signal.
+        keep_last: How many checkpoints of each tag to keep. None keeps all.
+        progress: Whether to show a `ProgressBar`.
+        profile: Whether to time each hook, in `history.timings`.
 
     >>> trainer = Trainer(model, optimizer, loss_fn, hooks=[hl.EarlyStopping(patience=3)], progress=False)
     >>> trainer.fit(train, val, max_epochs=2).columns
@@ -66,7 +89,7 @@ class Trainer:
         optimizer: torch.optim.Optimizer,
         loss_fn: Callable[[Any, Any], Any] | None = None,
         *,
-        hooks: Any = (),
+        hooks: HookLike = (),
         metrics: Mapping[str, Any] | Sequence[Any] | None = None,
         step_fn: Callable[[Any, Any], Any] | None = None,
         scheduler: Any = None,
@@ -81,41 +104,47 @@ class Trainer:
         profile: bool = False,
     ) -> None:
         _check_torch_objects(model, optimizer)
-        self.model, self.optimizer, self.device = model, optimizer, devices.choose(device)
-        self._objective, self._precision = Objective(loss_fn, step_fn), Precision(precision, self.device)
-        self._accumulate = checks.whole("accumulate", accumulate, at_least=1)
-        self._unit_unsaid = scheduler is not None and schedule_unit is None
-        self._clip_norm = None if clip_norm is None else checks.number("clip_norm", clip_norm, "(0, inf]")
         if keep_last is not None:
-            checks.whole("keep_last", keep_last, at_least=1)
+            checks.whole_number("keep_last", keep_last, at_least=1)
+        self.model = model
+        self.optimizer = optimizer
+        self.device = devices.choose(device)
+        self._objective = Objective(loss_fn, step_fn)
+        self._precision = Precision(precision, self.device)
+        self._accumulate = checks.whole_number("accumulate", accumulate, at_least=1)
+        self._clip_norm = None if clip_norm is None else checks.number("clip_norm", clip_norm, "(0, inf]")
+        self._unit_unsaid = scheduler is not None and schedule_unit is None
+        self._host = HOST.without(NO_FOLDER) if checkpoint_dir is None else HOST
         ranks = parallel.join(self.device)
-        self._network = parallel.prepare(model, optimizer, self.device, ranks)
-        self._run = run = Lifecycle(
+        network = parallel.prepare(model, optimizer, self.device, ranks)
+        self._run = Lifecycle(
             hooks,
-            HOST.without(NO_FOLDER) if checkpoint_dir is None else HOST,
+            self._host,
             Optimizers(optimizer, scheduler, schedule_unit or "epoch", hosted=False),
             ranks,
-            model=self._network,
+            model=network,
             scaler=self._precision.scaler,
+            saver=None if checkpoint_dir is None else FolderSaver(checkpoint_dir, keep_last, network, ranks),
             profile=profile,
             defaults=[ProgressBar()] if progress else [],
         )
-        self._host, self._scores = run.host, Scores(named := named_metrics(metrics), self.device, ranks)
+        named = named_metrics(metrics)
+        self._scores = Scores(named, self.device, ranks)
         unwrapped = model.module if is_a(model, "DistributedDataParallel") else model  # ranks validate unevenly
-        self._evaluator = Evaluator(
-            unwrapped, self._objective, self._precision, named, self.device, devices.mover(self.device), ranks
-        )
-        self._saver = None if checkpoint_dir is None else FolderSaver(run, checkpoint_dir, keep_last)
-        self._paused: Bookmark | None = None
+        move = devices.mover(self.device)
+        self._evaluator = Evaluator(unwrapped, self._objective, self._precision, named, self.device, move, ranks)
+        self._pause = Pause()
         self._stop_cleared = False
 
     @property
     def hooks(self) -> HookRegistry:
-        return self._run.registry
+        """The hooks, which can be changed at any time."""
+        return self._run.roster.registry
 
     @property
     def history(self) -> History:
-        return self._run.history
+        """The rows and the journal of all calls of `fit`."""
+        return self._run.state.history
 
     def fit(
         self,
@@ -129,73 +158,79 @@ class Trainer:
         report_every: int | None = None,
         resume: Resume = False,
     ) -> History:
-        """Train until a limit is reached or a hook says stop. The limits are totals over all calls.
+        """Train until a limit is reached or a hook says stop, and return the history.
 
-        `resume=True` takes the newest good checkpoint in `checkpoint_dir`, if there is one; a path takes that one.
+        Args:
+            train: Any iterable of batches, with or without a length.
+            val: The validation batches, or several sets of them by name.
+            max_epochs: The limit in epochs, as a total over all calls.
+            max_steps: The limit in updates, likewise.
+            validate_every: How many epochs or steps lie between two validations. The default is 1.
+            validate_unit: Whether that counts each "epoch", the default, or each "step".
+            report_every: Add a row of training values after this many steps, too.
+            resume: True for the newest good checkpoint in `checkpoint_dir`, if there is one, or the path of one.
         """
         plan = Plan(max_epochs, max_steps, validate_every, validate_unit, report_every, val is not None)
         if max_steps and self._unit_unsaid:
             raise ValueError("With max_steps, say what the scheduler counts: schedule_unit='step' or 'epoch'.")
         check_data("The training data", train)
-        run, signals = self._run, Signals(self._run.ranks)
-        run.host = self._host.without(_NO_VALIDATION) if val is None else self._host
+        run = self._run
+        signals = Signals(run.ranks)
+        run.sender.use_host(self._host.without(_NO_VALIDATION) if val is None else self._host)
         try:
             with run.finishing():
                 loop = self._assemble(plan, train, val, resume, signals)
                 if is_over := loop.is_over():
-                    warn(_nothing_to_do(run))
+                    warn(_nothing_to_do(run.state))
                 if resume or not is_over:  # a finished run that was just loaded still ends as it did, with its clean-up
                     self._train(loop)
         finally:
             signals.restore()
-            run.host = self._host
-        return run.history
+        return self.history
 
     def evaluate(self, loader: Iterable[Any] | Mapping[str, Iterable[Any]]) -> dict[str, float]:
-        """The `loss` and the metrics of the model as it is now. No hook runs, and no row is added."""
+        """The `loss` and the metrics of the model as it is now. No hook runs, and no row is added.
+
+        Args:
+            loader: The batches, or several sets of them by name.
+        """
         return self._evaluator(self._evaluator.sets(loader, ""))
 
     def clear_stop(self) -> None:
         """Let a run that a hook has stopped go on at the next `fit`, also if that resumes it from a checkpoint."""
-        self._run.history.stop_reason, self._stop_cleared = None, True
+        self._run.state.clear_stop()
+        self._stop_cleared = True
 
     def _assemble(self, plan: Plan, train: Any, val: Any, resume: Resume, signals: Signals) -> Loop:
         run = self._run
-        rows = Rows(run, plan, self._scores, self._evaluator, val, signals)
-        loaded = open_and_resume(run, self._saver, resume)
+        position = run.state.position
+        rows = RowSchedule(run, plan, self._scores, self._evaluator, val, signals)
+        if checkpoint := open_and_resume(run, resume):
+            self._pause = Pause.from_checkpoint(checkpoint, run, self._scores)
         if self._stop_cleared:
-            run.history.stop_reason, self._stop_cleared = None, False
-        bookmark = Bookmark.of(loaded, self._scores, run) if loaded else self._paused
-        plan.check_lasts(train, val, run.position)
-        place = bookmark.place_in(train, run.position) if bookmark else None
-        if bookmark:
-            rows.load_state_dict(bookmark.rows)
-        self._paused = bookmark
-        feed = Feed(train, run.ranks, self.device, place)
-        updates = Updates(run, next(iter(run.optimizers)), self._clip_norm)
-        step = Step(updates, self._objective, self._precision, self._scores, self._accumulate)
-        return Loop(run, plan, feed, self._evaluator.move, step, rows, signals)
+            run.state.clear_stop()
+            self._stop_cleared = False
+        plan.check_lasts(train, val, position)
+        if self._pause.rows:
+            rows.load_state_dict(self._pause.rows)
+        feed = Feed(train, run.ranks, self.device, self._evaluator.move, self._pause.place_in(train, position))
+        (rates,) = run.optimizers
+        window = Window(self._accumulate, rates.optimizer, self._scores.means, run.ranks, feed.sizes_agree)
+        updates = run.updates(rates, self._clip_norm)
+        step = TrainStep(run, updates, self._objective, self._precision, self._scores, window, rows.check_metrics)
+        return Loop(run, plan, feed, step, rows, self._scores, signals)
 
     def _train(self, loop: Loop) -> None:
-        run, feed, step = self._run, loop.feed, loop.step
-        position, forward = run.position, self._evaluator.forward  # for `passes`, which outlives the fit
-
-        def check_names(extras: Any) -> None:
-            step.before_first_update = None
-            loop.rows.check_names(extras)
-
-        def passes() -> Iterator[Callable[[], Any]]:
-            batches = itertools.islice(feed.data, feed.length or position.batch)
-            return (functools.partial(forward, batch) for batch in batches)
-
-        if self._saver:
-            self._saver.loop_state = lambda: Bookmark.here(loop).stored(self._scores)
-        if self._paused and self._paused.random:
-            randomness.restore(self._paused.random, self.device)
+        run = self._run
+        feed = loop.feed
+        passes = functools.partial(_passes, feed, run.state.position, self._evaluator)
+        run.checkpoints.include(loop.state_dict)
+        run.state.position.accumulate(self._accumulate)
+        if self._pause.random:
+            randomness.restore(self._pause.random, self.device)
         if not (self.model.training and bare_model(self.model).training):
-            self._network.train()
-        step.before_first_update, run.position.accumulation_steps = check_names, self._accumulate
-        step.discard()
+            run.model.train()
+        loop.step.discard()
         loop.signals.install()
         try:
             run.begin(
@@ -208,16 +243,21 @@ class Trainer:
                 training_passes=None if isinstance(feed.original, Iterator) else passes,
             )
             loop()
-            run.saver.save_last()
+            run.checkpoints.save_last()
             loop.signals.check()
         except BaseException:
-            self._paused = Bookmark.here(loop, randomness.capture(self.device))
+            self._pause = loop.pause(randomness.capture(self.device))
             raise
         else:
-            self._paused = Bookmark.here(loop)
+            self._pause = loop.pause()
         finally:
-            step.before_first_update = None  # it holds the step, and the cycle would keep the model alive
-            step.discard()
+            loop.step.discard()
+
+
+def _passes(feed: Feed, position: Position, evaluator: Evaluator) -> Iterator[Callable[[], Any]]:
+    """A function for each training batch, which runs the model on it."""
+    batches = itertools.islice(feed.data, feed.length or position.batch)
+    return (functools.partial(evaluator.forward, batch) for batch in batches)
 
 
 def _check_torch_objects(model: Any, optimizer: Any) -> None:
@@ -225,12 +265,12 @@ def _check_torch_objects(model: Any, optimizer: Any) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {model!r}.")
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be one torch optimizer, not {optimizer!r}. For several, use attach.")
-    if not arity.accepts(type(optimizer).step, 1):
+    if not signatures.accepts(type(optimizer).step, 1):
         raise TypeError(f"{type(optimizer).__name__} needs a closure. Write the loop yourself, and use attach.")
 
 
-def _nothing_to_do(run: Lifecycle) -> str:
-    if run.stopped:
-        return f"The run has stopped: {run.history.stop_reason}. To go on, call trainer.clear_stop() first."
-    where = f"epoch {run.position.epoch}, step {run.position.step}"
+def _nothing_to_do(state: RunState) -> str:
+    if state.stopped:
+        return f"The run has stopped: {state.history.stop_reason}. To go on, call trainer.clear_stop() first."
+    where = f"epoch {state.position.epoch}, step {state.position.step}"
     return f"There is nothing to do: the run is at {where}, and the limits are totals. Raise max_epochs or max_steps."

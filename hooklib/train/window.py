@@ -9,29 +9,40 @@ from torch import Tensor
 
 from hooklib.backend import gradients
 from hooklib.backend.ranks import Ranks
-from hooklib.train.means import FOLD_AT, Means
+from hooklib.train.scoring.means import FOLD_AT, Means
 
 
 class Window:
     """Each loss is weighted as if `length` batches like the first were to come, and the sum is put right at
     the end. With equal batches that is the usual `loss / length`, and nothing is left to put right.
+
+    Args:
+        sizes_agree: Whether the ranks' batches are of one size, but for an epoch's last.
     """
 
-    def __init__(self, length: int, optimizer: Any, means: Means, ranks: Ranks) -> None:
-        self.length, self.size = length, 0
-        self.ranks_may_differ = False  # in the size of this batch
-        self._optimizer, self._means, self._ranks = optimizer, means, ranks
-        self._losses, self._weights = means["loss"].values, means["loss"].weights
+    def __init__(self, length: int, optimizer: Any, means: Means, ranks: Ranks, sizes_agree: bool) -> None:
+        self.length = length
+        self.size = 0
+        self._optimizer = optimizer
+        self._means = means
+        self._ranks = ranks
+        self._sizes_agree = sizes_agree
+        self._losses = means["loss"].values
+        self._weights = means["loss"].weights
         self._first: Any = 1  # the first batch's weight, the same on all ranks
+        self._has_last_batch = False
 
-    def divisor(self, weight: Any) -> Any:
+    def divisor(self, weight: Any, is_last: bool) -> Any:
         """What to divide the next loss by, or None for nothing."""
+        self._has_last_batch = is_last
         if self.size == 0:
             self._first = weight
             if self._ranks.size > 1 and self._must_exchange(weight):
                 self._first = self._ranks.mean(float(weight))
-            elif type(weight) is int or self.length == 1:
-                return None if self.length == 1 else self.length
+            elif self.length == 1:
+                return None
+            elif type(weight) is int:
+                return self.length
         expected = _nonzero(self._first) * self.length
         return expected / weight if isinstance(weight, Tensor) or weight else float("inf")
 
@@ -42,17 +53,10 @@ class Window:
 
     def normalise(self) -> None:
         """Turn the accumulated gradients into those of the weighted mean over the window, on all ranks."""
-        if self.size == 1:
-            factor = self.length
-        else:
-            total = sum(self._weights[-self.size :])
-            if self._ranks.size > 1:
-                exchange = self._must_exchange(total)
-                total = self._ranks.mean(float(total)) if exchange else self._first * self.size
-            factor = _nonzero(self._first) * self.length / _nonzero(total)
+        factor = self.length if self.size == 1 else _nonzero(self._first) * self.length / _nonzero(self._total())
         if isinstance(factor, Tensor) or factor != 1:
             with torch.no_grad():
-                gradients.multiply(gradients.present(gradients.parameters_of(self._optimizer)), factor)
+                gradients.multiply(gradients.gradients_of(gradients.parameters_of(self._optimizer)), factor)
 
     def close(self, drop_values: bool) -> None:
         if drop_values:
@@ -61,8 +65,15 @@ class Window:
         if len(self._losses) >= FOLD_AT:
             self._means.fold()
 
+    def _total(self) -> Any:
+        """The window's weight, as a mean over the ranks."""
+        total = sum(self._weights[-self.size :])
+        if self._ranks.size == 1:
+            return total
+        return self._ranks.mean(float(total)) if self._must_exchange(total) else self._first * self.size
+
     def _must_exchange(self, weight: Any) -> bool:
-        return self.ranks_may_differ or type(weight) is not int
+        return self._has_last_batch or not self._sizes_agree or type(weight) is not int
 
 
 def _nonzero(weight: Any) -> Any:

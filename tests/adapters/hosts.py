@@ -27,6 +27,8 @@ for name in ("lightning.pytorch", "pytorch_lightning", "ignite"):
 
 
 class Job:
+    clip_norm = None  # the Trainer's own
+
     def __init__(self, hooks, values, epochs, folder="run", resume=False, accumulate=1, every=STEPS):
         self.hooks, self.values, self.epochs, self.resume, self.accumulate = hooks, values, epochs, resume, accumulate
         self.folder, self.every, self.model = Path(folder).absolute(), every, Slope()
@@ -46,6 +48,7 @@ def in_trainer(job):
         return model(batch) if model.training else torch.tensor(job.val_loss(job.scheduler.last_epoch))
 
     options = {"accumulate": job.accumulate, "checkpoint_dir": job.folder, "progress": False, "device": "cpu"}
+    options["clip_norm"] = job.clip_norm
     trainer = hl.Trainer(**job.attached(), step_fn=step_fn, hooks=job.hooks, schedule_unit="step", **options)
     cadence = {"validate_every": job.every, "validate_unit": "step"}
     return trainer.fit(job.data, job.data[:1], max_epochs=job.epochs, resume=job.resume, **cadence)
@@ -69,6 +72,29 @@ def hand_written(job, run, backward, model, optimizer, scheduler):
 def in_own_loop(job):
     run = hl.attach(job.hooks, **job.attached(), checkpoint_dir=job.folder, resume=job.resume)
     return hand_written(job, run, torch.Tensor.backward, **job.attached())
+
+
+def in_own_loop_that_emits(job):
+    """It sends the events of a step itself, and obeys the directives that it is handed."""
+    emits = [hl.BatchPrepared, hl.ForwardCompleted, hl.LossComputed, hl.BackwardCompleted, hl.BatchCompleted]
+    run = hl.attach(job.hooks, **job.attached(), emits=emits)
+    for _ in run.epochs(job.epochs):
+        losses = []
+        for batch in job.data:
+            directive = hl.merge(run.emit(hl.BatchPrepared, inputs=batch)[1])
+            if directive.skip_batch:
+                continue
+            outputs = run.emit(hl.ForwardCompleted, outputs=job.model(batch))[0].outputs
+            losses.append(run.emit(hl.LossComputed, loss=outputs)[0].loss)
+            if directive.defer_step:
+                continue
+            torch.stack(losses).mean().backward()
+            run.emit(hl.BackwardCompleted)
+            job.optimizer.step(), job.optimizer.zero_grad(), job.scheduler.step(), losses.clear()
+            run.emit(hl.BatchCompleted)
+            if directive.end_epoch:
+                break
+    return run.history
 
 
 def in_accelerate(job):

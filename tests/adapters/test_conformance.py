@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 import pytest
-from hosts import HOSTS, Job, in_ignite, in_lightning, in_own_loop, in_trainer, in_transformers
-from kit import at_attempt, at_epoch, recorder
+from hosts import HOSTS, Job, in_ignite, in_lightning, in_own_loop, in_own_loop_that_emits, in_trainer, in_transformers
+from kit import at_attempt, at_batch, at_epoch, recorder
 
 import hooklib as hl
 
@@ -141,26 +141,52 @@ HEADER, _, *ROWS = (
 )
 
 
-def probe(name):
-    """A hook that needs the event or directive of this name, and the test of whether it had its way."""
+# The job makes two updates, at the rates 1 and 0.9, so with no directive its weight ends at -1.9.
+# For each directive: its fields, and the weight that it leads to if it comes in the first update.
+EFFECTS = {
+    "stop": ({"stop_after_step": True}, -1),
+    "save": ({"save_tags": ["asked"]}, -1.9),
+    "skip_step": ({"skip_optimizer_step": True}, -0.9),
+    "gradient_clip_norm": ({"gradient_clip_norm": 0.25}, -1.15),
+    "disable_gradient_clipping": ({"disable_gradient_clipping": True}, -1.9),
+    "scale_lr": ({"lr_scales": [(0.5,)]}, -0.95),
+    "restart_schedule": ({"restart_schedule": True}, -2),
+    "parameter_group_updates": ({"parameter_group_updates": {"all": {"lr": 0.5}}}, -0.95),
+    "scheduler_state_updates": ({"scheduler_state_updates": {"last_epoch": 1}}, -1.81),
+    "schedule": ({"schedule": hl.Constant()}, -2),
+    "skip_scheduler_step": ({"skip_scheduler_step": True}, -2),
+    "end_epoch": ({"end_epoch": True}, -1),
+    "skip_batch": ({"skip_batch": True}, -1),
+    "defer_step": ({"defer_step": True}, -1),
+}
+IN_TRAINER = {
+    "skip_step": -1,  # its schedule waits for a real update
+    "disable_gradient_clipping": -1.225,  # only it has a clipping of its own that a hook can turn off
+}
+
+
+def probe(name, emitted=False):
+    """A hook that needs the event or directive of this name, and for an event the list of its calls."""
     if scope := re.fullmatch(r'around\("(\w+)"\)', name):
         return hl.around(scope[1], lambda: contextlib.nullcontext(seen.append(1))), (seen := [])
     if name == "wrap_step":
         return hl.wrap_step(lambda event, forward_backward: seen.append(forward_backward())), (seen := [])
     if name[0].isupper():
         return recorder(getattr(hl, name))
-    directives = {"stop": hl.stop(), "skip_step": hl.skip_step(), "scale_lr": hl.scale_lr(0.5), "save": hl.save()}
-    directives["restart_schedule"] = hl.restart_schedule()
-    values = {
-        "gradient_clip_norm": 1.0,
-        "schedule": hl.Constant(),
-        "parameter_group_updates": {"all": {"lr": 0.5}},
-        "scheduler_state_updates": {"last_epoch": 1},
-    }
-    directive = directives.get(name) or hl.TrainingDirective(**{name: values.get(name, True)})
-    return directive | hl.on(
-        hl.BatchPrepared if name in ("skip_batch", "defer_step") else hl.GradientsUnscaled
-    ) | hl.once(), None
+    directive = hl.TrainingDirective(**EFFECTS[name][0])
+    if emitted or name in ("skip_batch", "defer_step"):
+        return at_batch(1, directive), None
+    return at_attempt(2 if name == "restart_schedule" else 1, directive), None
+
+
+def check_effect(column, name, job, seen):
+    if seen is not None:
+        assert seen, name
+        return
+    weight = IN_TRAINER[name] if column == "Trainer" and name in IN_TRAINER else EFFECTS[name][1]
+    assert job.model.w.item() == pytest.approx(weight, 1e-5), name
+    saved = [*job.folder.rglob("asked*"), *job.folder.glob("checkpoint-1")]
+    assert saved or name != "save"
 
 
 @pytest.mark.parametrize("column", COLUMNS)
@@ -174,13 +200,20 @@ def test_the_table_in_the_docs_is_true(column):
                 1,
                 f"run{number}{re.sub('[^a-zA-Z]', '', name)}",
             )
-            if row[HEADER.index(column)] == "yes":
+            job.clip_norm = 0.25 if name == "disable_gradient_clipping" else None
+            cell = row[HEADER.index(column)]
+            if cell == "yes":
                 history = COLUMNS[column](job)
                 assert history.decisions if seen is None else seen, name
+                check_effect(column, name, job, seen)
             else:
                 with pytest.raises(ValueError, match=f"{hook.base_hook_name} .*({column}|your loop)"):
                     COLUMNS[column](job)
                 assert job.model.w == 0
+            if cell == "emit":
+                hook, seen = probe(name, emitted=True)
+                in_own_loop_that_emits(job := Job([hook], VALUES, 1))
+                check_effect(column, name, job, seen)
 
 
 def test_the_table_covers_every_event():

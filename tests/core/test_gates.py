@@ -100,3 +100,15 @@ def test_a_counter_needs_an_event():
 def test_an_event_without_an_identity_is_counted_by_calls():
     hook = (lambda event: "called") | hl.call_every(2)
     assert [hook(hl.EpochCompleted(hl.TrainingAccess())) for _ in range(4)] == [None, "called"] * 2
+
+
+def test_the_final_call_reaches_through_a_wrapper_that_saves_its_pipe_itself():
+    class Wrapper(hl.Hook):
+        def state_dict(self):
+            return {"inner": super().state_dict()}
+
+    seen = []
+    hook = Wrapper((lambda event: seen.append(event.epoch)) | hl.call_every(3))
+    with hl.attach([hook, hl.stop() | hl.after(epoch=3)]) as run:
+        list(run.epochs(9))
+    assert (seen, list(run.hooks.state_dict()["<lambda>"])) == ([3, 4], ["wrapped"])

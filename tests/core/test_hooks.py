@@ -6,9 +6,10 @@ from unittest import mock
 
 import pytest
 import toolz
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import event
+from kit import batches, event, same_weights, trainer
 
 import hooklib as hl
 
@@ -180,6 +181,40 @@ class TestCopies:
     def test_built_in_hooks(self, clone, hook):
         assert repr(hl.HookRegistry([clone(hook)])) == repr(hl.HookRegistry([hook]))
 
+    @pytest.mark.parametrize(
+        "build",
+        [
+            lambda: hl.EMA(0.5, start_step=3) | hl.rank_zero_only(),
+            lambda: hl.SWA(2),
+            lambda: hl.SAM(0.5) | hl.catch(OSError),
+            lambda: hl.Mixup(2.0) | hl.until(epoch=2),
+            lambda: hl.EarlyStopping("val_loss", patience=2, mode="max", restore_best=True) | hl.priority(1),
+            lambda: hl.scale_lr(0.5) | hl.when(hl.any_of(hl.plateau(patience=2, min_delta=9))),
+            lambda: hl.Prune({2: 0.1}),
+        ],
+        ids=lambda build: repr(build()),
+    )
+    def test_a_copy_trains_as_the_original_does_and_has_its_state(self, clone, build):
+        def trained(*hooks):
+            (fitted := trainer(*hooks)).fit(batches(), batches(1), max_epochs=4)
+            return fitted
+
+        hook = build()
+        copied, original = trained(clone(hook)), trained(hook)
+        assert copied.history == original.history != trained().history
+        same_weights(copied.model, original.model)
+        assert str(clone(hook).state_dict()) == str(hook.state_dict())
+
+    def test_a_used_average_keeps_its_decay_and_goes_on_from_its_own_values(self, clone):
+        (fitted := trainer(ema := hl.EMA(0.25))).fit(batches(), max_epochs=1)
+        twin, before = clone(ema), copy.deepcopy(ema.state_dict()["average"])
+        with torch.no_grad():
+            for parameter in fitted.model.parameters():
+                parameter.zero_()
+        twin(hl.OptimizerStepCompleted(hl.TrainingAccess(fitted.model)))
+        same_weights(twin.averaged_model(), {name: value / 4 for name, value in before.items()}, rtol=1e-6, atol=0)
+        same_weights(ema.state_dict()["average"], before)
+
 
 def test_state_reaches_through_pipes_chains_and_users_transformers():
     def build():
@@ -279,3 +314,46 @@ def test_a_chain_takes_a_new_name_only_from_named():
     twins = hl.chain(repr, repr)
     assert (twins | hl.once()).base_hook_name == twins.base_hook_name
     assert (twins | hl.named("pair")).base_hook_name == "pair"
+
+
+def test_a_pipe_is_flat_however_long_and_shows_what_it_wraps():
+    hook = hl.Hook(echo)
+    for _ in range(100):
+        hook = hook | hl.priority(1)
+    hook = hook | hl.call_every(2)
+    assert repr(hook.wrapped.wrapped) == "echo" + " | priority(1)" * 99
+    assert passing(pickle.loads(pickle.dumps(hook))) == [2, 4, 6, 8, 10, 12]
+    assert (echo | hl.once()).wrapped.wrapped is echo
+
+
+def test_a_pickled_transformer_names_nothing_private():
+    data = pickle.dumps(hl.call_every(2, unit="step") | hl.when(echo) | hl.catch() | hl.named("n") | hl.once())
+    assert b"hooklib:call_every" in data
+    assert b"hooklib.core" not in data
+
+
+def test_the_arguments_of_call_every_can_be_read_and_set():
+    hook = hl.CallEvery(echo, 3, 1)
+    assert (hook.interval, hook.start, hook.unit, hook.final) == (3, 1, None, True)
+    hook.interval = 5
+    assert (repr(hook), passing(hook)) == ("echo | call_every(5, start=1)", [1, 6, 11])
+
+
+def test_a_chain_shows_its_members_pipes():
+    assert repr(hl.chain(echo | hl.once(), hl.SAM(0.1))) == "chain(echo | once(), SAM(0.1))"
+
+
+def test_a_users_transformer_may_route_a_hook_that_has_a_class_of_its_own():
+    registry = hl.HookRegistry([hl.KeepBest(), hl.EarlyStopping() | (lambda hook: hook | hl.priority(-1))])
+    assert repr(registry).index("EarlyStopping() |") < repr(registry).index("KeepBest()\n")
+
+
+def test_a_hook_that_declares_its_metric_keeps_its_state_when_the_list_is_reordered():
+    class Watching(Tally, hl.TrainerHook):
+        def __init__(self, metric, count=0):
+            self.declare_metric(metric)
+            self.count = count
+
+    state = hl.HookRegistry([Watching("a", 1), Watching("b", 2)]).state_dict()
+    (registry := hl.HookRegistry([Watching("b"), Watching("a")])).load_state_dict(state)
+    assert [hook.count for hook in registry] == [2, 1]

@@ -26,6 +26,17 @@ HOSTS = {
     "in_transformers": lambda folder: torch.load(folder / "checkpoint-6/optimizer.pt")["param_groups"][0]["hooklib"],
     "in_ignite": lambda folder: torch.load(next(folder.glob("checkpoint*.pt")))["trainer"]["hooklib"],
 }
+# 0.1.0 left out the pipes of a chain's members.
+CORRECTED = {
+    "hooks/order": {
+        "/repr": "chain(tick, note | priority(2) | priority({EpochStarted: -0.5}) | runs_after('tick'))",
+    },
+    "hooks/catch": {"/repr": "chain(fail | catch(OSError, KeyError), fail | catch()) | rank_zero_only()"},
+    "hooks/final call": {"/repr": "chain(note | call_every(9), stop('enough') | after(epoch=2))"},
+    "hooks/around": {"/repr": "chain(around('run', bracket), around('epoch', bracket) | call_every(2))"},
+    "hooks/freezing": {"/repr": "chain(freeze('0.*', '4.bias'), unfreeze('0') | after(epoch=2) | once())"},
+    "counting/chain": {"/0": "chain(stop('a') | call_every(2), stop('b') | call_every(3)) | Counted"},
+}
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning",
@@ -38,7 +49,7 @@ pytestmark = pytest.mark.filterwarnings(
 
 def as_in_the_release(name):
     """Exactly, but for the rounding of another processor."""
-    seen = BEHAVIOUR[name]
+    seen = BEHAVIOUR[name] | CORRECTED.get(name, {})
     return seen | {key: pytest.approx(value, rel=1e-3, abs=1e-4) for key, value in seen.items() if type(value) is float}
 
 

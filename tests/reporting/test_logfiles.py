@@ -52,6 +52,19 @@ def test_every_form_gives_the_result_of_the_clean_file(content):
     assert replayed(content) == expected
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "cp1251", "gbk", "cp932"])
+@pytest.mark.parametrize("title", ["", "Результаты опыта\n", "実験の結果\n", "\N{ROCKET}\N{ROCKET} run\n", "€ “x” ™\n"])
+def test_a_title_in_any_encoding_leaves_the_numbers_as_they_are(title, encoding):
+    assert replayed((title + "val_loss\n2\n1\n").encode(encoding, "replace"))["val_loss"] == [2, 1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_names_and_numbers_beyond_ascii(encoding):
+    minus = "-" if encoding == "cp1252" else "\N{MINUS SIGN}"
+    history = replayed(f"step\tval_loss\tdurée\r\n1\N{NO-BREAK SPACE}000\t{minus}0.5\t3\r\n".encode(encoding))
+    assert (history["step"], history["val_loss"], history["durée"]) == ([1000], [-0.5], [3])
+
+
 def test_names_match_whatever_their_case_and_spacing():
     assert replayed("Val F1\n0,5\n0,25\n", "val_F1").stop_reason.startswith("val_f1 has not improved on 0.5")
     assert replayed("ValLoss\n1\n2\n").decisions[0].epoch == 2

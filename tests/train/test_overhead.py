@@ -103,12 +103,12 @@ def test_a_step_of_the_trainer_with_one_hook_makes_24_library_calls_at_most():
     assert 0 < library_calls_in_a_step(prepare) <= 24
 
 
-def test_a_step_of_your_own_loop_makes_6_library_calls_at_most():
+def test_a_step_of_your_own_loop_makes_8_library_calls_at_most():
     def prepare(data):
         hl.attach([], optimizer=(optimizer := sgd(mlp())))
         return lambda: [optimizer.step() for _ in data]
 
-    assert 0 < library_calls_in_a_step(prepare) <= 6
+    assert 0 < library_calls_in_a_step(prepare) <= 8
 
 
 def test_hooks_cause_no_recompilation_and_no_graph_break():

@@ -76,7 +76,7 @@ def read(path: Path, model: Any, ranks: Ranks, only: tuple[str, ...] | None = No
     """A verified checkpoint, with its shards laid out as `model`'s parameters are."""
     state = peek(path)
     state = {key: value for key, value in state.items() if only is None or key in only}
-    state = trees.mapped(lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf, state)  # off the file
+    state = trees.tree_map(lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf, state)  # off the file
     return shards.read(path, state, model, ranks) if path.is_dir() else state
 
 

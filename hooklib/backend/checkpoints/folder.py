@@ -93,8 +93,10 @@ class Folder:
 def load_weights(path: str | os.PathLike[str], *, tag: str | None = None, averaged: bool = False) -> dict[str, Any]:
     """Just the weights of a checkpoint, for `model.load_state_dict`.
 
-    `path` is a checkpoint, or a folder, of which the newest good one (with this `tag`) is taken.
-    With `averaged`, the weights are the average of `EMA` or `SWA`.
+    Args:
+        path: A checkpoint, or a folder, of which the newest good one is taken.
+        tag: In a folder, look only at the checkpoints with this tag.
+        averaged: Whether to give the average of `EMA` or `SWA` in place of the live weights.
 
     >>> model = torch.nn.Linear(2, 1)
     >>> hl.attach([], model=model, checkpoint_dir="run").close()

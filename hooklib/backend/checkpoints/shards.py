@@ -18,7 +18,7 @@ _NOTE = "hooklib.shard:"
 
 
 def any_in(state: Any) -> bool:
-    return any(is_sharded(leaf) for _, leaf in trees.leaves(state))
+    return any(is_sharded(leaf) for leaf in trees.tree_leaves(state))
 
 
 def write(folder: Path, state: dict[str, Any], ranks: Ranks) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def write(folder: Path, state: dict[str, Any], ranks: Ranks) -> dict[str, Any]:
         tensors[key] = leaf
         return _NOTE + key
 
-    rest: dict[str, Any] = trees.mapped(take, state)
+    rest: dict[str, Any] = trees.tree_map(take, state)
     try:
         dcp.save(tensors, checkpoint_id=folder)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
@@ -69,7 +69,7 @@ def read(folder: Path, state: dict[str, Any], model: Any, ranks: Ranks) -> dict[
         empty = torch.empty(entry.size, dtype=dtype) if like is None else torch.empty_like(like, dtype=dtype)
         return tensors.setdefault(key, empty)
 
-    filled: dict[str, Any] = trees.mapped(make_room, state)
+    filled: dict[str, Any] = trees.tree_map(make_room, state)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it runs in one process
         dcp.load(tensors, checkpoint_id=folder, no_dist=ranks.size == 1)  # type: ignore[attr-defined]
     return filled

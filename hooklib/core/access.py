@@ -1,0 +1,87 @@
+"""What every event carries: the objects of the run, and where the run is."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from attrs import field, frozen
+
+EMPTY: Mapping[str, Any] = MappingProxyType({})
+
+
+@frozen(eq=False, slots=False)
+class TrainingAccess:
+    """The objects of the run. Those that the loop did not give are None.
+
+    Args:
+        model: The model that is trained.
+        parameter_catalog: By name, each `.parameter` of the model with its `.group_id`.
+        optimizer: The optimizer, or the first of several.
+        scheduler: Its pure schedule or torch scheduler.
+        scaler: The `GradScaler`, if the loss is scaled.
+        device: Where the model is.
+        max_epochs: The run's limit in epochs.
+        max_steps: The run's limit in updates.
+        extra: A dict that the run's hooks share. It is not saved.
+        metrics: The latest value of each metric.
+        history: The run's `History` so far.
+        loss_fn: The `Trainer`'s loss function.
+        batches_per_epoch: The length of the training data.
+        training_passes: Gives a function for each training batch, which runs the model on that batch.
+        host: The name of the loop, such as "Trainer" or "Lightning".
+        real_rates: Gives the real learning rate of each parameter group.
+        clock: Gives the seconds that the run has taken.
+        is_replay: Whether the hooks are being tried on a recorded history, with no training.
+        averaged_weights: By name, the tensors that stand in for the model's at validation. A hook that
+            averages fills this dict, and `restore_best` and checkpoints read it.
+    """
+
+    model: Any = field(default=None, repr=False)
+    parameter_catalog: Mapping[str, Any] = field(default=EMPTY, repr=False)
+    optimizer: Any = field(default=None, repr=False)
+    scheduler: Any = field(default=None, repr=False)
+    scaler: Any = field(default=None, repr=False)
+    device: Any = None
+    max_epochs: int | None = None
+    max_steps: int | None = None
+    extra: dict[str, Any] = field(factory=dict, repr=False)
+    metrics: Mapping[str, float] = EMPTY
+    history: Any = field(default=None, repr=False)
+    loss_fn: Any = field(default=None, repr=False)
+    batches_per_epoch: int | None = None
+    training_passes: Callable[[], Iterable[Callable[[], Any]]] | None = field(default=None, repr=False)
+    host: str = ""
+    real_rates: Callable[[], list[float]] | None = field(default=None, repr=False)
+    clock: Callable[[], float] = field(default=time.monotonic, repr=False)
+    is_replay: bool = field(default=False, kw_only=True, repr=False)
+    averaged_weights: dict[str, Any] = field(factory=dict, kw_only=True, repr=False)
+
+
+@frozen(slots=False)
+class StepIdentity:
+    """Where the run is.
+
+    Args:
+        epoch: The epoch, from 1.
+        batch: The batch in that epoch, from 1.
+        global_batch_step: The batch over all epochs, from 1.
+        optimizer_step: How many updates have been applied.
+        accumulation_index: The batch's place in its accumulation window, from 0.
+        accumulation_steps: How many batches fill a window.
+        rank: This process's rank.
+        world_size: The number of ranks.
+        attempted_updates: How many updates have been begun, with those that were skipped.
+    """
+
+    epoch: int = 0
+    batch: int = 0
+    global_batch_step: int = 0
+    optimizer_step: int = 0
+    accumulation_index: int = 0
+    accumulation_steps: int = 1
+    rank: int = 0
+    world_size: int = 1
+    attempted_updates: int = 0

@@ -1,0 +1,127 @@
+"""The hot path: calling the handlers of one event, and collecting what they decide."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import combinations
+from typing import Any, NamedTuple
+
+from hooklib.core.directives import TrainingDirective, merge
+from hooklib.core.dispatch.handler import Handler, Role, title
+from hooklib.core.errors import DirectiveConflictError
+from hooklib.core.events import ScopeOpening, TrainingEvent, brought_up_to_date
+
+Route = tuple[Handler, ...]
+__tracebackhide__ = True
+
+
+class Verdict(NamedTuple):
+    """A directive, and who gave it."""
+
+    handler: Handler
+    directive: TrainingDirective
+
+
+def route(handlers: Iterable[Handler], kind: type | Role) -> Route:
+    """The handlers that an object of this type goes to, or that have this role, in running order."""
+    listening = (handler for handler in handlers if handler.listens_to(kind))
+    ranked = kind if isinstance(kind, type) and issubclass(kind, TrainingEvent) else TrainingEvent
+    return tuple(sorted(listening, key=lambda handler: handler.routing.priority(ranked)))
+
+
+def dispatch(route: Route, event: Any, verdicts: list[Verdict]) -> Any:
+    """Call each handler, add its directives to `verdicts`, and return the event as they left it."""
+    try:
+        for handler in route:
+            result = handler.call(event)
+            if result is not None:
+                event = _absorb(result, handler, event, verdicts)
+    except Exception as error:
+        blame(error, handler, event)
+        raise
+    return event
+
+
+def collect(route: Route, event: TrainingEvent) -> list[tuple[Handler, Any]]:
+    """The context or the step wrapper of each handler whose gates are open."""
+    collected = []
+    try:
+        for handler in route:
+            result = handler.call(event)
+            if result is not None:
+                collected.append((handler, result))
+    except Exception as error:
+        blame(error, handler, event)
+        raise
+    return collected
+
+
+def make_final_calls(handler: Handler, epoch: int, verdicts: list[Verdict]) -> None:
+    """Make up for the call that one of the handler's gates held back in `epoch`.
+
+    The event goes through the whole pipe, so that a `catch` still catches. The gates that it had reached
+    are held open, and do not see it twice.
+    """
+    gates = handler.every_gate()
+    for index, gate in enumerate(gates):
+        event = gate.missed
+        if event is None or event.epoch != epoch:
+            continue
+        gate.missed = None
+        for reached in gates[: index + 1]:
+            reached.held_open = True
+        try:
+            dispatch((handler,), event, verdicts)
+        finally:
+            for reached in gates[: index + 1]:
+                reached.held_open = False
+
+
+def merged(verdicts: Sequence[Verdict]) -> TrainingDirective | None:
+    """One directive for all, or a conflict that names both hooks."""
+    if len(verdicts) < 2:
+        return verdicts[0].directive if verdicts else None
+    try:
+        return merge(*(verdict.directive for verdict in verdicts))
+    except DirectiveConflictError:
+        for first, second in combinations(verdicts, 2):
+            try:
+                merge(first.directive, second.directive)
+            except DirectiveConflictError as conflict:
+                raise DirectiveConflictError(
+                    f"{first.handler.name} and {second.handler.name} conflict: {conflict} "
+                    "Gate one of them, so that they never act together."
+                ) from None
+        raise
+
+
+def call_as_one(handlers: Iterable[Handler], event: Any) -> Any:
+    """What several handlers give when they are called as one hook, outside a registry."""
+    verdicts: list[Verdict] = []
+    changed = dispatch(route(handlers, type(event)), event, verdicts)
+    directive = merged(verdicts)
+    if changed is event:
+        return directive
+    return changed if directive is None else [changed, directive]
+
+
+def blame(error: Exception, handler: Handler, event: Any) -> None:
+    error.add_note(f"in the hook {handler.name}{whereabouts(event)}")
+
+
+def whereabouts(event: Any) -> str:
+    if not isinstance(event, TrainingEvent):
+        return ""
+    place = title(event.scope if isinstance(event, ScopeOpening) else type(event))
+    return f" at {place} (epoch {event.epoch}, step {event.step})"
+
+
+def _absorb(result: Any, handler: Handler, event: Any, verdicts: list[Verdict]) -> Any:
+    if isinstance(result, TrainingDirective):
+        verdicts.append(Verdict(handler, result))
+    elif type(result) is type(event) and isinstance(event, TrainingEvent):
+        return brought_up_to_date(result, event)
+    elif isinstance(result, list | tuple):
+        for item in result:
+            event = _absorb(item, handler, event, verdicts)
+    return event

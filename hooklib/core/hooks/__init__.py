@@ -1,0 +1,1 @@
+"""Hooks and pipes, and how they become handlers."""

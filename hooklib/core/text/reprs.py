@@ -1,0 +1,38 @@
+"""Reprs that read like the source that built the object."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+
+def name_of(value: Any) -> str:
+    """The name of a function or class, or else of the value's class."""
+    if isinstance(value, functools.partial):
+        return name_of(value.func)
+    name = getattr(value, "__name__", None)
+    return name if isinstance(name, str) else type(value).__name__
+
+
+def show(value: Any) -> str:
+    """A short repr without addresses: functions by name, and large objects by their class."""
+    if inspect.isroutine(value) or inspect.isclass(value) or isinstance(value, functools.partial):
+        return name_of(value)
+    if type(value) is dict:
+        return "{" + ", ".join(f"{show(key)}: {show(item)}" for key, item in value.items()) + "}"
+    text = repr(value)
+    if "\n" in text or " at 0x" in text:
+        return f"{type(value).__name__}(...)"
+    return text
+
+
+def show_call(name: str, /, *args: Any, **kwargs: Any) -> str:
+    """`name(*args, **kwargs)` as text."""
+    words = [*map(show, args), *(f"{key}={show(value)}" for key, value in kwargs.items())]
+    return f"{name}({', '.join(words)})"
+
+
+def given(**kwargs: Any) -> dict[str, Any]:
+    """The keywords that are not None."""
+    return {key: value for key, value in kwargs.items() if value is not None}

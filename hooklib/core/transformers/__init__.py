@@ -1,0 +1,1 @@
+"""The built-in transformers, and the hooks that change what a step computes."""

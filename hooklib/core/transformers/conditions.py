@@ -1,0 +1,124 @@
+"""Conditions for `when`, and how they combine."""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from hooklib.core.hooks import signatures
+from hooklib.core.hooks.state import StateTree
+from hooklib.core.text.reprs import show_call
+
+Predicate = Callable[[Any], Any]
+
+
+class Condition(ABC):
+    """A predicate that follows a metric. Subclass it, and define `__call__`.
+
+    In `when`, it makes `MetricsReported` the trigger, and gives its reason to a directive that has none.
+    Each `when` works on a `copy.copy` of its own. `metric_key` names the metric in the key of the hook's state.
+
+    >>> class Diverged(Condition):
+    ...     def __call__(self, event):
+    ...         return event.metrics["loss"] > 10
+    ...     def explain(self):
+    ...         return "the loss is above 10"
+    >>> hl.replay([hl.stop() | hl.when(Diverged())], {"loss": [1, 20]}).stop_reason
+    'the loss is above 10'
+    """
+
+    metric_key: str | None = None
+
+    @abstractmethod
+    def __call__(self, event: Any) -> bool:
+        """Whether it holds at this event."""
+
+    def explain(self) -> str:
+        """Why it held at the last call."""
+        return ""
+
+
+class Combined(Condition):
+    """Several conditions or predicates. Each sees every event, whatever the others say."""
+
+    def __init__(self, combine: Callable[[Iterable[bool]], bool], parts: Iterable[Predicate]) -> None:
+        self.combine = combine
+        self.name = f"{combine.__name__}_of"
+        self.parts = list(map(own_copy, parts))
+        if not self.parts:
+            raise ValueError(f"{self.name} needs at least one condition.")
+        for part in self.parts:
+            check_predicate(self.name, part)
+        metrics = [getattr(part, "metric_key", None) for part in self.parts]
+        self.metric_key = ",".join(filter(None, metrics)) or None
+        self._held: list[bool] = []
+
+    def __call__(self, event: Any) -> bool:
+        self._held = [bool(part(event)) for part in self.parts]
+        return self.combine(self._held)
+
+    def explain(self) -> str:
+        holding = [part for part, held in zip(self.parts, self._held, strict=True) if held]
+        return " and ".join(filter(None, (part.explain() for part in holding if isinstance(part, Condition))))
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.tree().state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.tree().load_state_dict(state)
+
+    def reset(self) -> None:
+        self.tree().reset()
+
+    def tree(self) -> StateTree:
+        branches = {str(index): state_holder(part) for index, part in enumerate(self.parts)}
+        return StateTree(branches, self.name)
+
+    def __copy__(self) -> Combined:
+        return Combined(self.combine, self.parts)
+
+    def __repr__(self) -> str:
+        return show_call(self.name, *self.parts)
+
+
+def own_copy(condition: Predicate) -> Predicate:
+    """A condition is copied for each use. A plain predicate is the user's own object, and is shared."""
+    return copy.copy(condition) if isinstance(condition, Condition) else condition
+
+
+def state_holder(condition: Predicate) -> Any:
+    """A combination has something to save only if one of its parts has, which its tree knows."""
+    return condition.tree() if isinstance(condition, Combined) else condition
+
+
+def simple_parts(condition: Predicate) -> list[Predicate]:
+    """The conditions and predicates that this one is made of, at any depth."""
+    if isinstance(condition, Combined):
+        return [simple for part in condition.parts for simple in simple_parts(part)]
+    return [condition]
+
+
+def check_predicate(subject: str, condition: Any) -> None:
+    if isinstance(condition, type) or signatures.lacks_parentheses(condition):
+        raise TypeError(f"{subject} needs a condition. Call it first: {condition.__name__}('val_loss').")
+    signatures.expect(condition, 1, subject, "of the event")
+
+
+def all_of(*conditions: Predicate) -> Condition:
+    """Holds when all of these `conditions` or predicates do, at the same row.
+
+    >>> all_of(hl.improved("val_loss"), hl.improved("val_accuracy"))
+    all_of(improved('val_loss'), improved('val_accuracy'))
+    """
+    return Combined(all, conditions)
+
+
+def any_of(*conditions: Predicate) -> Condition:
+    """Holds when any of these `conditions` or predicates does.
+
+    >>> any_of(hl.plateau("val_loss", patience=5), lambda event: event.epoch >= 100)
+    any_of(plateau('val_loss', patience=5), <lambda>)
+    """
+    return Combined(any, conditions)

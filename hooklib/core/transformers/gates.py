@@ -1,0 +1,153 @@
+"""Gates: transformers that decide whether a hook is called."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from attrs import evolve
+
+from hooklib.core import checks
+from hooklib.core.directives import TrainingDirective
+from hooklib.core.dispatch.gate import Call, Gate
+from hooklib.core.dispatch.handler import Handler
+from hooklib.core.events import MetricsReported, TrainingEvent
+from hooklib.core.hooks.hook import Transformer, marked_handlers
+from hooklib.core.hooks.pipe import Stage
+from hooklib.core.hooks.state import Memory
+from hooklib.core.text.reprs import given, show_call
+from hooklib.core.transformers import conditions
+from hooklib.core.transformers.conditions import Condition, Predicate
+
+__tracebackhide__ = True
+
+
+def when(condition: Predicate) -> Transformer:
+    """Call the hook when `condition` holds: a predicate of the event, or a metric condition such as `improved()`.
+
+    >>> shout = print | when(lambda word: word.isupper())
+    >>> shout("quiet"), shout("LOUD")
+    LOUD
+    (None, None)
+    """
+    conditions.check_predicate("when", condition)
+
+    def apply(handler: Handler) -> list[Handler]:
+        own = conditions.own_copy(condition)
+        if isinstance(own, Condition):
+            handler = handler.implying(MetricsReported).rerouted(metric=handler.routing.metric or own.metric_key)
+        methods = [method for part in conditions.simple_parts(own) for method in marked_handlers(part, handler.name)]
+        return [handler.behind(_When(own)), *methods]
+
+    return Transformer(Stage("when", (condition,), {}, apply))
+
+
+def after(*, epoch: int | None = None, step: int | None = None) -> Transformer:
+    """Call the hook only from some point on.
+
+    Args:
+        epoch: The hook runs in later epochs than this.
+        step: The hook runs once more updates than this have been applied.
+
+    >>> hl.replay([hl.stop() | after(epoch=2)], {"loss": [4, 3, 2, 1]})["epoch"]
+    [1, 2, 3]
+    """
+    return _window("after", given(epoch=epoch, step=step))
+
+
+def until(*, epoch: int | None = None, step: int | None = None) -> Transformer:
+    """Call the hook only up to some point.
+
+    Args:
+        epoch: The last epoch in which the hook runs.
+        step: The hook runs as long as no more updates than this have been applied.
+
+    >>> hl.replay([hl.scale_lr(0.5) | until(epoch=2)], {"loss": [4, 3, 2, 1]})["lr"]
+    [1.0, 0.5, 0.25, 0.25]
+    """
+    return _window("until", given(epoch=epoch, step=step))
+
+
+def once() -> Transformer:
+    """Call the hook until the wrapped function has run once, whatever gates lie between.
+
+    >>> first = print | hl.call_every(2) | once()
+    >>> for number in range(1, 7):
+    ...     first(number)
+    2
+    """
+    return Transformer(Stage("once", (), {}, lambda handler: [handler.behind(_Once(handler.gates))]))
+
+
+def _window(name: str, limits: dict[str, int]) -> Transformer:
+    if not limits:
+        raise TypeError(f"{name} needs an epoch or a step, as in {name}(epoch=3).")
+    limits = {unit: checks.whole_number(f"{name}'s {unit}", limit) for unit, limit in limits.items()}
+    return Transformer(Stage(name, (), limits, lambda handler: [handler.behind(_Window(name, limits))]))
+
+
+class _When(Gate):
+    def __init__(self, condition: Predicate) -> None:
+        super().__init__()
+        self._condition = condition
+        self.predicates = [part for part in conditions.simple_parts(condition) if not isinstance(part, Condition)]
+        key = "when" if hasattr(condition, "state_dict") else "unsaved"  # equal keys are numbered
+        if hasattr(condition, "state_dict") or hasattr(condition, "reset"):
+            self.state[key] = conditions.state_holder(condition)
+
+    def opens(self, event: Any) -> bool:
+        return bool(self._condition(event))
+
+    def guard(self, call: Call) -> Call:
+        guarded = super().guard(call)
+        condition = self._condition
+        if not isinstance(condition, Condition):
+            return guarded
+
+        def explained(event: Any) -> Any:
+            result = guarded(event)
+            if isinstance(result, TrainingDirective) and not result.reason:
+                return evolve(result, reason=condition.explain() or None)
+            return result
+
+        return explained
+
+
+class _Window(Gate):
+    """Open on one side of an epoch or a step."""
+
+    def __init__(self, name: str, limits: dict[str, int]) -> None:
+        super().__init__()
+        self._name = name
+        self._limits = limits
+
+    def opens(self, event: Any) -> bool:
+        if not isinstance(event, TrainingEvent):
+            source = show_call(self._name, **self._limits)
+            raise TypeError(f"{source} reads an event's counters, so it cannot be called with {event!r}.")
+        beyond = [getattr(event, unit) > limit for unit, limit in self._limits.items()]
+        return all(beyond) if self._name == "after" else not any(beyond)
+
+    def may_open(self, event: TrainingEvent) -> bool:
+        return self.opens(event)
+
+
+class _Once(Gate):
+    def __init__(self, inner_gates: tuple[Gate, ...]) -> None:
+        super().__init__()
+        self._inner_gates = inner_gates
+        self._memory = self.state["once"] = Memory()
+
+    def guard(self, call: Call) -> Call:
+        guarded = super().guard(call)
+        innermost = self._inner_gates[0] if self._inner_gates else self  # what passes it reaches the function
+
+        def until_done(event: Any) -> Any:
+            if self._memory:
+                return None
+            passes = innermost.passes
+            result = guarded(event)
+            if innermost.passes != passes:
+                self._memory["done"] = True
+            return result
+
+        return until_done

@@ -1,0 +1,217 @@
+"""`call_every`: the gate that counts."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+from attrs import asdict, evolve, frozen
+
+from hooklib.core import checks
+from hooklib.core import events as e
+from hooklib.core.dispatch.gate import Gate
+from hooklib.core.dispatch.handler import Handler
+from hooklib.core.hooks.hook import Piped, Transformer, handlers
+from hooklib.core.hooks.pipe import Stage
+from hooklib.core.hooks.state import Memory
+from hooklib.core.text.docs import also_takes
+from hooklib.core.text.reprs import given
+
+Unit = Literal["epoch", "step", "batch", "second", "call"]
+_TRIGGERS = {"step": e.OptimizerStepCompleted, "second": e.OptimizerStepCompleted, "batch": e.BatchCompleted}
+
+# The field of an event's identity that is counted: by unit, or without one, by event or scope. None counts calls.
+_UNIT_COUNTERS = {
+    "epoch": "epoch",
+    "step": "optimizer_step",
+    "batch": "global_batch_step",
+    "second": None,
+    "call": None,
+}
+_SCOPE_COUNTERS = {"run": None, "epoch": "epoch", "batch": "global_batch_step", "validation": "epoch"}
+_EVENT_COUNTERS: dict[tuple[type, ...], str] = {
+    (e.EpochStarted, *e.CLOSING_EVENTS): "epoch",
+    (*e.PASS_EVENTS, e.BatchCompleted): "global_batch_step",
+    (e.GradientsUnscaled, e.GradientsClipped, e.OptimizerStepStarting): "attempted_updates",
+    (e.OptimizerStepCompleted,): "optimizer_step",
+}
+_ARGUMENTS = """
+    interval: How many units lie between two calls.
+    start: The count at which the calls begin.
+    unit: What to count: "epoch", "step", "batch", "second" or "call". By default the trigger's own unit,
+        and calls outside a run.
+    final: Whether an epoch hook is also called in the epoch in which a hook stops the run.
+"""
+__tracebackhide__ = True
+
+
+@frozen
+class _Period:
+    interval: float
+    start: float
+    unit: Unit | None
+    final: bool
+
+    def __attrs_post_init__(self) -> None:
+        if callable(self.interval):
+            raise TypeError("call_every needs its interval, in parentheses: write @call_every(3).")
+        if self.unit is not None:
+            checks.choice("call_every's unit", self.unit, _UNIT_COUNTERS)
+        if self.unit == "second":
+            checks.number("call_every's interval", self.interval, "(0, inf)")
+            checks.number("call_every's start", self.start)
+        else:
+            checks.whole_number("call_every's interval", self.interval, at_least=1)
+            checks.whole_number("call_every's start", self.start)
+
+    def is_due(self, n: int) -> bool:
+        return n >= self.start and (n - self.start) % self.interval == 0
+
+    def apply(self, handler: Handler) -> list[Handler]:
+        if self.unit in _TRIGGERS:
+            handler = handler.implying(_TRIGGERS[self.unit])
+        handler = evolve(handler, parameters={**handler.parameters, "interval": self.interval, "start": self.start})
+        return [handler.behind(_Timer(self) if self.unit == "second" else _Counter(self))]
+
+    def stage(self) -> Stage:
+        options = given(start=self.start or None, unit=self.unit, final=None if self.final else False)
+        return Stage("call_every", (self.interval,), options, self.apply, hook_class=CallEvery)
+
+
+@also_takes(_ARGUMENTS)
+def call_every(interval: float, start: float = 0, *, unit: Unit | None = None, final: bool = True) -> Transformer:
+    """Call the hook when the count `n` has `n >= start` and `(n - start) % interval == 0`.
+
+    >>> log = call_every(2)(print)
+    >>> for loss in [0.9, 0.8, 0.7, 0.6]:
+    ...     log(loss)
+    0.8
+    0.6
+    """
+    return Transformer(_Period(interval, start, unit, final).stage())
+
+
+def _setting(name: str) -> Any:
+    """An argument of `call_every`, as an attribute of the hook."""
+
+    def get(self: CallEvery) -> Any:
+        return getattr(self._period(), name)
+
+    def change(self: CallEvery, value: Any) -> None:
+        self._change(**{name: value})
+
+    return property(get, change, doc=f"The `{name}` that `call_every` was given.")
+
+
+@also_takes(_ARGUMENTS)
+class CallEvery(Piped):
+    """The hook that `call_every` builds: a pipe whose last stage that is.
+
+    Args:
+        wrapped: The hook or function to call.
+
+    >>> CallEvery(print, 3).parameters
+    {'interval': 3, 'start': 0}
+    """
+
+    interval: float = _setting("interval")
+    start: float = _setting("start")
+    unit: Unit | None = _setting("unit")
+    final: bool = _setting("final")
+
+    def __init__(
+        self,
+        wrapped: Callable[..., Any],
+        interval: float,
+        start: float = 0,
+        *,
+        unit: Unit | None = None,
+        final: bool = True,
+    ) -> None:
+        vars(self).update(vars(call_every(interval, start, unit=unit, final=final)(wrapped)))
+
+    def _period(self) -> _Period:
+        stage = self._stages[-1]
+        return _Period(*stage.args, **{"start": 0, "unit": None, "final": True, **stage.kwargs})
+
+    def _change(self, **changes: Any) -> None:
+        period = _Period(**asdict(self._period()) | changes)
+        self._stages = (*self._stages[:-1], period.stage())
+        for handler in handlers(self):
+            if handler.gated and isinstance(gate := handler.gates[-1], _Periodic):
+                gate.period = period
+
+
+class _Periodic(Gate):
+    def __init__(self, period: _Period) -> None:
+        super().__init__()
+        self.period = period
+        self._memory = self.state["call_every"] = Memory()
+
+
+class _Counter(_Periodic):
+    """Opens at most once for each value of its counter."""
+
+    def opens(self, event: Any) -> bool:
+        period = self.period
+        memory = self._memory
+        counter = self._counter(event)
+        if counter is None:
+            memory["calls"] = memory.get("calls", 0) + 1
+            return period.is_due(memory["calls"])
+        n = getattr(event.identity, counter)
+        if not period.is_due(n):
+            if period.final and counter == "epoch" and n >= period.start and isinstance(event, e.CLOSING_EVENTS):
+                self.missed = event
+            return False
+        batch = event.identity.global_batch_step
+        if memory.get(counter) == n:  # only a second pass over the same batch gets in again
+            return isinstance(event, e.ForwardCompleted | e.LossComputed) and memory.get("batch") == batch
+        memory[counter] = n
+        memory["batch"] = batch
+        return True
+
+    def may_open(self, event: e.TrainingEvent) -> bool:
+        counter = self._counter(event)
+        return counter is None or self.period.is_due(getattr(event.identity, counter))
+
+    def _counter(self, event: Any) -> str | None:
+        unit = self.period.unit
+        if isinstance(event, e.TrainingEvent) and event.identity is not None:
+            if unit:
+                return _UNIT_COUNTERS[unit]
+            kind: Any = type(event)
+            return _SCOPE_COUNTERS[event.scope] if isinstance(event, e.ScopeOpening) else _counter_of(kind)
+        if unit and _UNIT_COUNTERS[unit]:
+            source = self.period.stage()
+            raise TypeError(f"{source!r} reads an event's counters. To count calls, leave the unit out.")
+        return None
+
+
+class _Timer(_Periodic):
+    """Opens once in each period of the run's clock. Outside a run, time counts from its first call."""
+
+    needs_clock = True
+    _first_call: float | None = None
+
+    def opens(self, event: Any) -> bool:
+        periods = (self._seconds(event) - self.period.start) // self.period.interval
+        if periods <= self._memory.get("periods", -1 if self.period.start else 0):
+            return False
+        self._memory["periods"] = periods
+        return True
+
+    def _seconds(self, event: Any) -> float:
+        if isinstance(event, e.TrainingEvent) and event.access.clock is not time.monotonic:
+            return event.access.clock()
+        now = time.monotonic()
+        if self._first_call is None:
+            self._first_call = now
+        return now - self._first_call
+
+
+@functools.cache
+def _counter_of(kind: Any) -> str | None:
+    return next((counter for kinds, counter in _EVENT_COUNTERS.items() if issubclass(kind, kinds)), None)

@@ -1,0 +1,1 @@
+"""Reading the logs of other tools, and tables as people save them."""

@@ -1,0 +1,84 @@
+"""Reading a log of any tool: JSON, JSON Lines or a table."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+
+from hooklib.reporting.logs import records, tables
+from hooklib.reporting.logs.records import Row
+
+MAX_BYTES = 512 * 2**20
+# Judged by how like prose it looks, a table of numbers in UTF-8 can pass for Windows-1252. These options leave
+# charset_normalizer nothing to judge, so it takes the first encoding that fits.
+_FIRST_THAT_FITS: dict[str, Any] = {"steps": 1, "chunk_size": 1, "threshold": math.inf}
+
+
+def read(path: str | os.PathLike[str]) -> list[Row] | dict[str, Any]:
+    """The rows of a log, or the content of a JSON file that names a format of its own."""
+    file = Path(path).expanduser()
+    text = _decoded(file)
+    if not re.match(r"\s*(\{|\[\s*[{\]])", text):
+        return records.joined(tables.parse(text, file.name))
+    try:
+        content = json.loads(text)
+    except RecursionError:
+        raise ValueError(f"{file.name} is nested far too deeply to be a log.") from None
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data":
+            raise _bad_json(file, error.lineno, error) from None
+        return _json_lines(file, text)
+    if isinstance(content, dict) and isinstance(content.get("format"), str):
+        return content
+    if isinstance(content, dict) and "log_history" in content:
+        content = _transformers_rows(content["log_history"])
+    elif isinstance(content, dict) and not any(isinstance(value, list) for value in content.values()):
+        content = [content]
+    return records.joined(records.from_memory(content, lambda index: f"{file.name}, entry {index + 1}"))
+
+
+def _decoded(file: Path) -> str:
+    if file.is_dir():
+        raise ValueError(f"{file} is a folder. Give the log in it, such as metrics.csv or trainer_state.json.")
+    too_large = ValueError(f"{file} is larger than {MAX_BYTES >> 20} MiB, the limit for a log. Keep fewer columns.")
+    if file.stat().st_size > MAX_BYTES:
+        raise too_large
+    with open(file, "rb") as stream:
+        data = stream.read(file.stat().st_size or MAX_BYTES + 1)  # a pipe has no size
+    if len(data) > MAX_BYTES:
+        raise too_large
+    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252", "latin_1"]
+    text = str(charset_normalizer.from_bytes(data, cp_isolation=encodings, **_FIRST_THAT_FITS).best())
+    if "\0" in text or data.startswith(b"PK\x03\x04"):
+        raise ValueError(f"{file.name} is not text. Save it as CSV first.")
+    return text.rstrip("\x1a")
+
+
+def _json_lines(file: Path, text: str) -> list[Row]:
+    lines = [(number, line) for number, line in enumerate(re.split(r"\r\n?|\n", text), start=1) if line.strip()]
+    rows = []
+    for number, line in lines:
+        try:
+            rows.append(json.loads(line))
+        except json.JSONDecodeError as error:
+            raise _bad_json(file, number, error) from None
+    return records.joined(records.from_memory(rows, lambda index: f"{file.name}, line {lines[index][0]}"))
+
+
+def _bad_json(file: Path, line: int, error: json.JSONDecodeError) -> ValueError:
+    return ValueError(f"{file.name}, line {line}, column {error.colno}: not valid JSON ({error.msg}). Is it cut off?")
+
+
+def _transformers_rows(entries: list[Row]) -> list[Row]:
+    """Without the closing summary and an evaluation before training."""
+    return [
+        {"train_loss" if name == "loss" else name: value for name, value in entry.items()}
+        for entry in entries
+        if "train_runtime" not in entry and entry.get("step") != 0
+    ]

@@ -1,0 +1,1 @@
+"""Getting events to the hooks, and carrying out what they decide."""

@@ -1,0 +1,106 @@
+"""Agreeing between ranks on what the hooks decided."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from attrs import evolve
+
+from hooklib.backend.ranks import Ranks
+from hooklib.core.directives import TrainingDirective
+from hooklib.core.dispatch.calling import Route, Verdict, dispatch
+from hooklib.core.dispatch.handler import Handler, Routing
+from hooklib.core.events import EVENTS, TrainingEvent
+from hooklib.run.history.journal import dump_directive, load_directive
+from hooklib.schedules.stored import Unstored
+
+_Entry = tuple[str, int, dict[str, Any]]  # a hook's name, which of that name it is, and its directive as data
+
+
+class Agreement:
+    """Dispatches on every rank, then gives all ranks the same verdicts, or the same error."""
+
+    def __init__(self, ranks: Ranks, clock: Callable[[], float]) -> None:
+        self._ranks = ranks
+        self._own_clock = clock
+        self._seconds = 0.0
+
+    def clock(self) -> float:
+        """Rank 0's seconds at the last agreement."""
+        return self._seconds
+
+    def padding(self, handlers: list[Handler]) -> list[Handler]:
+        """If the ranks have different hooks, an idle one that makes all of them meet at the same events."""
+        own = [(handler.source, list(filter(handler.listens_to, EVENTS))) for handler in handlers]
+        everyone = self._ranks.gather(own)
+        if all(other == own for other in everyone):
+            return []
+        kinds = {kind for other in everyone for _, listened in other for kind in listened}
+        return [_idle("padding", Routing(trigger=tuple(kinds)))]
+
+    def dispatch(self, route: Route, event: Any, verdicts: list[Verdict]) -> Any:
+        if not any(_may_decide(handler, event) for handler in route):
+            event = dispatch(route, event, verdicts)
+            if verdicts:
+                raise ValueError(
+                    f"{verdicts[0].handler.name} returned a directive, but is declared only to watch, so the ranks "
+                    "cannot agree on it. Remove its `-> None` or its `decides = ()`."
+                )
+            return event
+        failure = None
+        try:
+            event = dispatch(route, event, verdicts)
+        except Exception as error:
+            failure = error
+        self.agree(route, verdicts, failure)
+        return event
+
+    def agree(self, route: Route, verdicts: list[Verdict], failure: Exception | None = None) -> None:
+        """Replace `verdicts` by those of all ranks. One hook's equal directives count once."""
+        now = self._own_clock() if self._ranks.rank == 0 else 0.0
+        news, self._seconds = self._ranks.maximum(bool(verdicts or failure), now)
+        if not news:
+            return
+
+        def own() -> list[_Entry]:
+            if failure:
+                raise failure
+            return [_entry(route, verdict) for verdict in verdicts]
+
+        agreed: dict[tuple[str, int, str, int], dict[str, Any]] = {}
+        for entries in self._ranks.on_each(own):
+            seen: Counter[tuple[str, int, str]] = Counter()
+            for name, ordinal, data in entries:
+                key = (name, ordinal, repr(data | {"reason": None}))
+                seen[key] += 1
+                agreed.setdefault((*key, seen[key]), data)
+        local = [verdict.directive for verdict in verdicts]
+        verdicts[:] = [Verdict(_idle(key[0], Routing()), _revived(data, local)) for key, data in agreed.items()]
+
+
+def _idle(name: str, routing: Routing) -> Handler:
+    return Handler(name=name, call=lambda event: None, routing=routing, source=(name,))
+
+
+def _entry(route: Route, verdict: Verdict) -> _Entry:
+    name = verdict.handler.name
+    namesakes = [handler for handler in route if handler.name == name]
+    return name, namesakes.index(verdict.handler), dump_directive(verdict.directive)
+
+
+def _may_decide(handler: Handler, event: TrainingEvent) -> bool:
+    """Whether the ranks must meet for this hook. Every rank gets the same answer."""
+    needs_clock = any(gate.needs_clock for gate in handler.every_gate())  # which comes with each agreement
+    return (handler.routing.decides != () or needs_clock) and handler.may_run(event)
+
+
+def _revived(data: dict[str, Any], local: list[TrainingDirective]) -> TrainingDirective:
+    directive = load_directive(data)
+    if not isinstance(directive.schedule, Unstored):
+        return directive
+    for own in local:
+        if dump_directive(own).get("schedule") == data["schedule"]:
+            return evolve(directive, schedule=own.schedule)
+    raise ValueError(f"The schedule {directive.schedule!r} is code and cannot be sent. Return it on every rank.")

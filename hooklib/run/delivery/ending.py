@@ -1,0 +1,53 @@
+"""The last calls that hooks get: those that a stop owes to periodic hooks, and `RunCompleted`."""
+
+from __future__ import annotations
+
+from hooklib.core.directives import TrainingDirective
+from hooklib.core.dispatch.calling import Route, Verdict, dispatch, make_final_calls
+from hooklib.core.events import CompletionReason, EpochCompleted, RunCompleted
+from hooklib.run.delivery.sender import Sender
+
+__tracebackhide__ = True
+
+
+def call_periodic_hooks(sender: Sender, epoch: int) -> None:
+    """Call those that sat out the epoch of a stop. Of what they decide, only a save counts."""
+    verdicts: list[Verdict] = []
+    route = tuple(sorted(sender.table.handlers, key=lambda handler: handler.routing.priority(EpochCompleted)))
+    for handler in route:
+        make_final_calls(handler, epoch, verdicts)
+    saves = [
+        Verdict(handler, TrainingDirective(save_tags=directive.save_tags))
+        for handler, directive in verdicts
+        if directive.save_tags
+    ]
+    _agree_and_carry_out(sender, route, saves, EpochCompleted)
+
+
+class CleanUp:
+    """Sends `RunCompleted` so that every hook gets it, even if another raises."""
+
+    def __init__(self, sender: Sender, route: Route) -> None:
+        self.failures: list[Exception] = []
+        self._sender = sender
+        self._route = route
+        self._verdicts: list[Verdict] = []
+
+    def send(self, reason: CompletionReason) -> None:
+        event = RunCompleted(self._sender.access, self._sender.identity(), completion_reason=reason)
+        for handler in self._route:
+            try:
+                event = dispatch((handler,), event, self._verdicts)
+            except Exception as failure:
+                self.failures.append(failure)
+
+    def carry_out(self) -> None:
+        """Only after an orderly end, at which all ranks are sure to be."""
+        if self._route:
+            _agree_and_carry_out(self._sender, self._route, self._verdicts, RunCompleted)
+
+
+def _agree_and_carry_out(sender: Sender, route: Route, verdicts: list[Verdict], kind: type) -> None:
+    if sender.agreement:
+        sender.agreement.agree(route, verdicts)
+    sender.carry_out(verdicts, kind)

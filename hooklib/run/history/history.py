@@ -1,0 +1,152 @@
+"""`History`: the rows of a run, and its journal."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from attrs import define, field
+
+from hooklib.core.errors import require
+from hooklib.core.metrics import first_present, is_bookkeeping, not_reported, spellings
+from hooklib.monitors import direction
+from hooklib.monitors.direction import Mode
+from hooklib.monitors.extractor import find_metric
+from hooklib.reporting import plots, views
+from hooklib.run.history import files
+from hooklib.run.history.journal import Decision, dump_decision, load_decision
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Row = dict[str, Any]
+
+
+@define
+class Timing:
+    """How often a hook was called, and for how long in all."""
+
+    calls: int = 0
+    seconds: float = 0.0
+
+
+@define(repr=False)
+class History:
+    """What a run reported and decided.
+
+    Args:
+        rows: Flat dicts with `epoch`, `step`, the metrics and the learning rates.
+        decisions: The journal: a `Decision` for each directive.
+        stop_reason: Why a hook stopped the run, if one did.
+        notes: What a reader should know, such as the limits of a replay.
+        timings: With `Trainer(profile=True)`, each hook's `calls` and `seconds` by its name.
+
+    >>> history = hl.replay([hl.EarlyStopping(patience=1)], {"val_loss": [0.9, 0.5, 0.7, 0.4]}, lr=0.1)
+    >>> history["val_loss"], history.best("val_loss")["epoch"]
+    ([0.9, 0.5, 0.7], 2)
+    >>> history
+    epoch  step  val_loss   lr
+        1     0       0.9  0.1
+        2     0       0.5  0.1
+        3     0       0.7  0.1
+    epoch 3  EarlyStopping  stop: val_loss has not improved on 0.5 (epoch 2) for 1 check
+    """
+
+    rows: list[Row] = field(factory=list)
+    decisions: list[Decision] = field(factory=list)
+    stop_reason: str | None = None
+    notes: list[str] = field(factory=list)
+    timings: dict[str, Timing] = field(factory=dict, eq=False)
+
+    @property
+    def columns(self) -> list[str]:
+        """The names in the rows: the counters, the metrics in order of appearance, then the rates."""
+        return views.columns(self.rows)
+
+    def __getitem__(self, name: str) -> list[Any]:
+        """The values that were reported under this name."""
+        if not isinstance(name, str):
+            raise TypeError(f"A history is indexed by name, as in history['val_loss']. For a row, use .rows[{name!r}].")
+        columns = self.columns
+        found = first_present(spellings(name), columns)
+        if found is None:
+            raise not_reported("The history is asked for", name, columns)
+        return [row[found] for row in self.rows if found in row]
+
+    def __contains__(self, name: object) -> bool:
+        return first_present(spellings(str(name)), self.columns) is not None
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def best(self, metric: str | None = None, *, mode: Mode | None = None) -> Row:
+        """The first row with the best finite value.
+
+        Args:
+            metric: The metric's name. By default, the validation loss.
+            mode: "min" or "max", for a metric whose name does not say which is better.
+        """
+        names = [name for name in self.columns if not is_bookkeeping(name)]
+        name = find_metric(metric, names)
+        if name is None:
+            raise not_reported("The history is asked for", metric or "val_loss", names)
+        better = direction.stated("auto", mode) or direction.of_name(name)
+        if better is None:
+            raise ValueError(f"It is not known which way {name} is better. Give mode='min' or mode='max'.")
+        finite = [row for row in self.rows if math.isfinite(row.get(name, math.nan))]
+        if not finite:
+            raise ValueError(f"{name} has no finite value, so there is no best row.")
+        return (max if better == "higher" else min)(finite, key=lambda row: row[name])
+
+    def plot(self, *metrics: str, ax: Axes | None = None) -> Axes:
+        """Draw metrics and the real rate, with the best value and the decisions. Returns the axes.
+
+        Args:
+            metrics: The names of those to draw. By default, the losses.
+            ax: The matplotlib axes to draw on. By default, those of a new figure.
+        """
+        return plots.draw(self, metrics, ax)
+
+    def to_pandas(self) -> Any:
+        """The rows as a DataFrame."""
+        return require("pandas", "pandas", "History.to_pandas").DataFrame(self.rows, columns=self.columns)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file at `path`: everything if it ends in `.json`, and the rows alone if it ends in `.csv`."""
+        files.save(dump_history(self), path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> History:
+        """Read the file at `path`: what `save` wrote, or the rows of another tool's log."""
+        return files.load(path, load_history)
+
+    def __repr__(self) -> str:
+        return views.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return views.as_html(self)
+
+
+def dump_history(history: History) -> dict[str, Any]:
+    return {
+        "rows": [dict(row) for row in history.rows],
+        "decisions": list(map(dump_decision, history.decisions)),
+        "stop_reason": history.stop_reason,
+        "notes": list(history.notes),
+        "timings": {name: [timing.calls, timing.seconds] for name, timing in history.timings.items()},
+    }
+
+
+def load_history(data: Mapping[str, Any]) -> History:
+    return History(
+        [dict(row) for row in data["rows"]],
+        list(map(load_decision, data["decisions"])),
+        data["stop_reason"],
+        list(data["notes"]),
+        {name: Timing(*values) for name, values in data["timings"].items()},
+    )

@@ -1,0 +1,1 @@
+"""Learning rates: schedules, and the cuts on top of them."""

@@ -1,0 +1,193 @@
+"""All of a run's optimizers, and the directives that change them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from hooklib.backend import param_groups
+from hooklib.backend.param_groups import Group
+from hooklib.backend.wrappers import bare_optimizer, bare_scheduler
+from hooklib.core import checks
+from hooklib.core.directives import TrainingDirective
+from hooklib.core.errors import suggest, warn
+from hooklib.run.rates.rates import Rates
+from hooklib.schedules import Constant, stored
+from hooklib.schedules.schedule import as_schedule
+
+Change = Callable[[Any], Any]
+
+
+class Optimizers:
+    """The rates of each optimizer by name; a single one has the name "". The first counts the steps."""
+
+    def __init__(self, optimizer: Any, scheduler: Any, unit: str, hosted: bool, foreign: Collection[str] = ()) -> None:
+        checks.choice("schedule_unit", unit, ("epoch", "step"))
+        optimizers = _by_name(optimizer)
+        schedulers = _schedulers_for(optimizers, scheduler)
+        self.by_name = {
+            name: Rates(
+                bare_optimizer(one), bare_scheduler(schedulers.get(name)), unit == "step", hosted, name in foreign
+            )
+            for name, one in optimizers.items()
+        }
+        self.first = next(iter(self.by_name.values()), None)
+
+    def __iter__(self) -> Iterator[Rates]:
+        return iter(self.by_name.values())
+
+    def groups(self) -> list[tuple[str, Group]]:
+        """Every group with its id."""
+        return [
+            ("/".join(filter(None, [name, param_groups.group_id(group, index)])), group)
+            for name, rates in self.by_name.items()
+            for index, group in enumerate(rates.optimizer.param_groups)
+        ]
+
+    def real(self) -> list[float]:
+        return [lr for rates in self for lr in rates.real()]
+
+    def columns(self, since_update: bool) -> dict[str, float]:
+        """The rates for a row: those of the last update, if the epoch has had one."""
+        used: list[float] = []
+        for rates in self:
+            last = rates.used if since_update and rates.used else []
+            used += [*last, *rates.real()[len(last) :]]
+        if len(used) < 2:
+            return {"lr": used[0]} if used else {}
+        return {"lr": used[0]} | {f"lr/{key}": lr for (key, _), lr in zip(self.groups(), used, strict=True)}
+
+    def obstacle(self, field: str) -> str | None:
+        """Why a directive with this field cannot be carried out on these optimizers, if it cannot."""
+        if not self.by_name:
+            return "it was given no optimizer: pass optimizer=..."
+        if field == "restart_schedule" and not any(rates.scheduler for rates in self):
+            return "it has no schedule to restart: pass scheduler=..."
+        if field == "scheduler_state_updates" and len([rates for rates in self if rates.torch]) != 1:
+            return "that needs exactly one torch scheduler: pass scheduler=..."
+        if field in ("schedule", "skip_scheduler_step") and any(rates.foreign for rates in self):
+            return "the loop steps a scheduler itself: use a pure schedule in its place"
+        return None
+
+    def apply(self, directive: TrainingDirective, parts: Sequence[TrainingDirective]) -> list[str]:
+        """Carry out the merged directive, all or nothing, and say what each of its parts did to the rates."""
+        before = self.real()
+        ids, groups = map(list, zip(*self.groups(), strict=True))
+        places = [(rates, index) for rates in self for index in range(len(rates.optimizer.param_groups))]
+        planned = param_groups.plan(groups, ids, directive.parameter_group_updates)
+        self._check(directive, ids, [place for place, values in zip(places, planned, strict=True) if "lr" in values])
+        if directive.scheduler_state_updates:
+            (scheduler,) = (rates.torch.scheduler for rates in self if rates.torch)
+            param_groups.update_scheduler(scheduler, directive.scheduler_state_updates)
+        for rates in self:
+            if directive.schedule is not None:
+                rates.replace(directive.schedule)
+            if directive.restart_schedule and rates.scheduler:
+                rates.restart()
+        for (rates, index), group, values in zip(places, groups, planned, strict=True):
+            for name, value in values.items():
+                if name == "lr":
+                    rates.rebase(index, float(value))
+                else:
+                    param_groups.write(group, name, value)
+        shared = _difference(ids, before, self.real())
+        effects = []
+        for part in parts:
+            before = self.real()
+            for scale in part.lr_scales:
+                for rates, index in map(places.__getitem__, param_groups.select(ids, scale.group)):
+                    rates.scale(index, scale.factor, scale.min_lr)
+            if part.lr_scales:
+                effects.append(_difference(ids, before, self.real()) or f"lr stays at {before[0]:.4g}")
+            else:
+                effects.append(shared if part.restart_schedule or part.schedule or part.parameter_group_updates else "")
+        return effects
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            name: rates.state_dict()
+            | {"schedule": None if rates.pure is rates.original else stored.dump(rates.pure or Constant())}
+            for name, rates in self.by_name.items()
+        }
+
+    def mismatch(self, state: Mapping[str, Any]) -> str | None:
+        if state.keys() != self.by_name.keys():
+            return f"its optimizers are {_names(state)}, and this run's are {_names(self.by_name)}"
+        for name, rates in self.by_name.items():
+            own = rates.state_dict()["scheduler"]
+            if own != state[name]["scheduler"]:
+                return f"its torch scheduler is {state[name]['scheduler']}, and this run's is {own}"
+        return None
+
+    def load_state_dict(self, state: Mapping[str, Any], changes: Sequence[Change]) -> None:
+        """`changes` lead from the original schedule to the saved one, where that was code and is not stored."""
+        for name, rates in self.by_name.items():
+            rates.load_state_dict(state[name])
+            rebuilt = rates.original or Constant()
+            for change in changes:
+                rebuilt = as_schedule(change(rebuilt))
+            if state[name]["schedule"] is None:
+                continue
+            saved = stored.load(state[name]["schedule"])
+            if not isinstance(saved, stored.Unstored) or changes:
+                rates.pure = rebuilt if isinstance(saved, stored.Unstored) else saved
+            else:
+                warn(
+                    f"A hook had replaced the schedule by {saved!r}, which is code and was not saved, so the "
+                    "resume is not exact. Build it from hooklib.schedules, or pass it as the scheduler."
+                )
+
+    def _check(self, directive: TrainingDirective, ids: list[str], rebased: list[tuple[Rates, int]]) -> None:
+        for scale in directive.lr_scales:
+            param_groups.select(ids, scale.group)
+        for rates, index in rebased:
+            rates.check_rebase(index)
+        for rates in self:
+            if directive.schedule is not None:
+                rates.check_schedule(as_schedule(directive.schedule))
+            if directive.restart_schedule and rates.torch and not rates.pure and rates.torch.start is None:
+                raise ValueError(
+                    "The scheduler had already moved when the run got it, so its start is unknown. "
+                    "Hand it over before stepping it or loading its state."
+                )
+
+
+def _by_name(optimizer: Any) -> dict[str, Any]:
+    if optimizer is None:
+        return {}
+    optimizers = dict(optimizer) if isinstance(optimizer, Mapping) else {"": optimizer}
+    for candidate in optimizers.values():
+        if isinstance(candidate, type) or not hasattr(candidate, "param_groups"):
+            raise TypeError(f"optimizer must be a torch optimizer, or a dict of them by name, not {candidate!r}.")
+    return optimizers
+
+
+def _schedulers_for(optimizers: Mapping[str, Any], scheduler: Any) -> Mapping[str, Any]:
+    if scheduler is None:
+        return {}
+    if not optimizers:
+        raise ValueError("A scheduler needs its optimizer: pass optimizer=... as well.")
+    if not isinstance(scheduler, Mapping):
+        owner = bare_optimizer(getattr(bare_scheduler(scheduler), "optimizer", None))
+        owners = [name for name, optimizer in optimizers.items() if bare_optimizer(optimizer) is owner]
+        return dict.fromkeys(owners or optimizers, scheduler)
+    for name in scheduler.keys() - optimizers.keys():
+        raise ValueError(
+            f"There is no optimizer {name!r} for that scheduler. {suggest(name, filter(None, optimizers))}"
+        )
+    return scheduler
+
+
+def _names(optimizers: Mapping[str, Any]) -> str:
+    return ", ".join(name or "one without a name" for name in optimizers) or "none"
+
+
+def _difference(ids: list[str], before: list[float], after: list[float]) -> str:
+    changes = {
+        key: f"{old:.4g} -> {new:.4g}"
+        for key, old, new in zip(ids, before, after, strict=True)
+        if abs(new - old) > 1e-12 * old
+    }
+    if len(changes) == len(ids) and len(set(changes.values())) == 1:
+        return f"lr {changes[ids[0]]}"
+    return ", ".join(f"lr/{key} {change}" for key, change in changes.items())

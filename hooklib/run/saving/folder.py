@@ -1,0 +1,72 @@
+"""The saver of a run that has a `checkpoint_dir`, and reading its checkpoints back, on any number of ranks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hooklib.backend import trees, weights
+from hooklib.backend.checkpoints import files, shards
+from hooklib.backend.checkpoints.folder import Folder
+from hooklib.backend.checkpoints.storable import storable
+from hooklib.backend.ranks import Ranks
+from hooklib.core import checks
+from hooklib.run.saving.saver import Saver
+from hooklib.run.saving.snapshot import Snapshot
+
+_BY_RANK = ("random", "loop")
+
+
+class FolderSaver(Saver):
+    has_folder = True
+
+    def __init__(self, path: str | os.PathLike[str], keep_last: int | None, model: Any, ranks: Ranks) -> None:
+        self.folder = Folder(path)
+        self._keep_last = None if keep_last is None else checks.whole_number("keep_last", keep_last, at_least=1)
+        self._model = model
+        self._ranks = ranks
+
+    def next_path(self, tag: str | None, epoch: int, step: int) -> Path:
+        is_sharded = hasattr(self._model, "state_dict") and shards.any_in(self._model.state_dict())
+        suffix = shards.SUFFIX if is_sharded else ".pt"
+        return self._ranks.on_first(lambda: self.folder.next_path(tag, epoch, step, suffix))
+
+    def write(self, tag: str | None, path: Path | None, snapshot: Callable[[], Snapshot]) -> None:
+        assert path is not None
+        checkpoint = self._gathered(snapshot)
+        files.write(path, checkpoint, self._ranks)
+        if (keep_last := self._keep_last) is not None:
+            self._ranks.on_first(lambda: self.folder.prune(path, keep_last, checkpoint["run_id"]))
+
+    def close(self) -> None:
+        self.folder.close()
+
+    def _gathered(self, snapshot: Callable[[], Snapshot]) -> Snapshot:
+        """Rank 0's snapshot, with whatever differs on the others under "ranks"."""
+        ranks = self._ranks
+        own: Snapshot = {}
+
+        def take() -> dict[str, str]:
+            own.update(storable(snapshot()))
+            return {key: trees.fingerprint(value) for key, value in own["hooks"].items() if ranks.size > 1}
+
+        digests = ranks.on_each(take)  # so that a state which one rank cannot save is an error on all
+        own["finite"] = weights.are_finite(own.get("model", {}))
+        if ranks.size > 1:
+            differing = [key for key, digest in digests[ranks.rank].items() if digest != digests[0].get(key)]
+            hooks = {key: own["hooks"][key] for key in differing if not shards.any_in(own["hooks"][key])}
+            share = {key: own[key] for key in _BY_RANK} | {"hooks": hooks, "keys": list(own["hooks"])}
+            own["ranks"] = ranks.gather(trees.tree_map(lambda x: x.cpu() if hasattr(x, "cpu") else x, share))
+        return own
+
+
+def read(path: Path, model: Any, ranks: Ranks) -> Snapshot:
+    """The checkpoint as this rank had it. At another world size, every rank gets rank 0's."""
+    checkpoint = files.read(path, model, ranks)
+    if len(checkpoint.get("ranks", ())) != ranks.size:
+        return checkpoint
+    share = checkpoint["ranks"][ranks.rank]
+    hooks = checkpoint["hooks"] | share["hooks"]
+    return checkpoint | {key: share[key] for key in _BY_RANK} | {"hooks": {key: hooks[key] for key in share["keys"]}}

@@ -1,0 +1,69 @@
+"""Ctrl-C and SIGTERM: noted when they come, and acted on where the run can be resumed exactly."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+from hooklib.backend.ranks import Ranks
+
+
+class Signals:
+    def __init__(self, ranks: Ranks) -> None:
+        self.received: int | None = None
+        self.needs_polling = ranks.size > 1  # another rank may have had one
+        self._ranks = ranks
+        self._key = ""
+        self._earlier: dict[int, Any] = {}
+
+    def install(self) -> None:
+        self._key = f"hooklib/signal/{self._ranks.on_first(lambda: os.urandom(8).hex())}"
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                    self._earlier[number] = signal.signal(number, self._note)
+
+    def restore(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            while self._earlier:
+                signal.signal(*self._earlier.popitem())
+
+    def check(self) -> None:
+        """Raise if any rank has had a signal. All ranks must call this together."""
+        if number := int(self._ranks.maximum(self.received or 0)[0]):
+            raise Signalled(number)
+
+    def poll(self, batch: int) -> None:
+        """The same after an update, without a collective.
+
+        A signalled rank posts the number of the next batch. The others cannot finish the next update without
+        its gradients, so they all see the post in time, and all stop after it.
+        """
+        if self._ranks.size == 1:
+            self.check()
+            return
+        if self.received:
+            self._ranks.propose(self._key, batch + 1)
+        last = self._ranks.posted(self._key)
+        if last is not None and last <= batch:
+            self.check()
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if self.received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.received = self.received or number
+        self.needs_polling = True
+        if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
+            # Loader workers may have had the signal too, and torch would raise wherever we happen to be.
+            self._earlier[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
+class Signalled(BaseException):
+    """Unwinds the loop from a point at which it can be resumed."""
+
+    def outcome(self) -> BaseException:
+        """What the user's code then sees."""
+        return KeyboardInterrupt() if self.args[0] == signal.SIGINT else SystemExit(128 + self.args[0])

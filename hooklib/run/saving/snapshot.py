@@ -1,0 +1,175 @@
+"""A run's state as one dict, and back. The keys of the stored format are spelled out here."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from hooklib.backend import randomness, training_state
+from hooklib.backend.checkpoints import format
+from hooklib.backend.ranks import Ranks
+from hooklib.backend.training_state import TrainingState
+from hooklib.core.errors import CheckpointError, warn
+from hooklib.core.events import RunResumed
+from hooklib.core.hooks.state import state_of
+from hooklib.run.delivery.sender import Sender
+from hooklib.run.history.history import dump_history, load_history
+from hooklib.run.rates.optimizers import Optimizers
+from hooklib.run.state.orders import Orders
+from hooklib.run.state.position import Phase, Position
+from hooklib.run.state.run_state import RunState
+
+Snapshot = dict[str, Any]
+
+
+class Snapshots:
+    def __init__(
+        self, state: RunState, sender: Sender, optimizers: Optimizers, ranks: Ranks, model: Any, scaler: Any
+    ) -> None:
+        self._state = state
+        self._sender = sender
+        self._optimizers = optimizers
+        self._ranks = ranks
+        self._model = model
+        self._objects = TrainingState(
+            model,
+            {name: rates.optimizer for name, rates in optimizers.by_name.items()},
+            {name: rates.torch.scheduler for name, rates in optimizers.by_name.items() if rates.torch},
+            scaler,
+        )
+
+    def own(self) -> Snapshot:
+        """What only the run knows. A host that keeps its own checkpoints adds this to them."""
+        state = self._state
+        return format.HEADER | {
+            "run_id": state.id,
+            "world_size": self._ranks.size,
+            "seconds": state.clock(),
+            "position": _dump_position(state.position),
+            "orders": _dump_orders(state.orders),
+            "hooks": state_of(self._sender.table.handlers).state_dict(),
+            "rates": self._optimizers.state_dict(),
+            "history": dump_history(state.history),
+            "repeats": dict(state.journal.repeats),
+            "switches": training_state.switches(self._model),
+        }
+
+    def whole(self) -> Snapshot:
+        """The run's state, with the model, optimizers and random streams."""
+        access = self._sender.access
+        more = {"averaged": dict(access.averaged_weights), "random": randomness.capture(access.device)}
+        return self.own() | self._objects.state_dict() | more
+
+    def check(self, snapshot: Mapping[str, Any], subject: str) -> None:
+        """Refuse a snapshot of either kind that does not fit this run."""
+        format.check(snapshot, subject)
+        problem = self._optimizers.mismatch(snapshot["rates"])
+        if problem is None and _is_whole(snapshot):
+            problem = self._objects.mismatch(snapshot)
+        if problem:
+            raise CheckpointError(f"{subject} does not fit this run: {problem}. Build the run as it was saved.")
+
+    def load(self, snapshot: Mapping[str, Any], subject: str) -> None:
+        """Load a checked snapshot. The hooks come first, so that one which refuses its state has changed nothing."""
+        sender = self._sender
+        self._load_hooks(snapshot["hooks"])
+        if _is_whole(snapshot):
+            self._objects.load_state_dict(snapshot)
+        training_state.set_switches(self._model, snapshot["switches"], modes=_is_whole(snapshot))
+        self._state.load(
+            snapshot["run_id"],
+            _load_position(snapshot["position"]),
+            _load_orders(snapshot["orders"]),
+            load_history(snapshot["history"]),
+            snapshot["repeats"],
+            snapshot["seconds"],
+        )
+        sender.update_access()
+        changes = sender.inform(RunResumed, sender.wants[RunResumed]).schedule_changes
+        in_order = [change for _, change in sorted(changes, key=lambda pair: pair[0])]
+        self._optimizers.load_state_dict(snapshot["rates"], in_order)
+        sender.update_access()
+        if _is_whole(snapshot):
+            randomness.restore(snapshot["random"], sender.access.device)
+        if snapshot["world_size"] != self._ranks.size:
+            warn(
+                f"{subject} was saved by {snapshot['world_size']} ranks and is resumed by {self._ranks.size}. The "
+                "weights, optimizer and history are exact. The order of the data, the size of a whole batch, the "
+                "random streams and the running means are not, and every rank takes rank 0's hook state."
+            )
+
+    def _load_hooks(self, saved: Mapping[str, Any]) -> None:
+        hooks = state_of(self._sender.table.handlers)
+        before = hooks.state_dict()
+        try:
+            hooks.load_state_dict(saved)
+        except BaseException:
+            hooks.load_state_dict(before)
+            raise
+
+
+def _is_whole(snapshot: Mapping[str, Any]) -> bool:
+    return "random" in snapshot
+
+
+def _dump_position(position: Position) -> dict[str, Any]:
+    return {
+        "epoch": position.epoch,
+        "batch": position.batch,
+        "global_batch_step": position.global_batch_step,
+        "step": position.step,
+        "attempts": position.attempts,
+        "accumulation_index": position.accumulation_index,
+        "accumulation_steps": position.accumulation_steps,
+        "in_epoch": position.in_epoch,
+        "cut_short": position.phase is Phase.CUT_SHORT,
+        "reported": position.reported,
+        "epoch_began_at": position.epoch_began_at,
+    }
+
+
+def _load_position(stored: Mapping[str, Any]) -> Position:
+    phase = Phase.BETWEEN
+    if stored["in_epoch"]:
+        phase = Phase.CUT_SHORT if stored["cut_short"] else Phase.OPEN
+    return Position(
+        epoch=stored["epoch"],
+        batch=stored["batch"],
+        global_batch_step=stored["global_batch_step"],
+        step=stored["step"],
+        attempts=stored["attempts"],
+        accumulation_index=stored["accumulation_index"],
+        accumulation_steps=stored["accumulation_steps"],
+        phase=phase,
+        reported=stored["reported"],
+        epoch_began_at=stored["epoch_began_at"],
+    )
+
+
+def _dump_orders(orders: Orders) -> dict[str, Any]:
+    return {
+        "concern_update": orders.concern_update,
+        "clip_norm": orders.clip_norm,
+        "no_clipping": orders.no_clipping,
+        "clipper": orders.clipper,
+        "skip_reason": orders.skip_reason,
+        "skip_scheduler": orders.skip_scheduler,
+        "skip_batch": orders.skip_batch,
+        "defer": orders.defer,
+        "end_epoch": orders.end_epoch,
+        "saves": list(orders.saves),
+    }
+
+
+def _load_orders(stored: Mapping[str, Any]) -> Orders:
+    return Orders(
+        clip_norm=stored["clip_norm"],
+        no_clipping=stored["no_clipping"],
+        clipper=stored["clipper"],
+        skip_reason=stored["skip_reason"],
+        skip_scheduler=stored["skip_scheduler"],
+        skip_batch=stored["skip_batch"],
+        defer=stored["defer"],
+        end_epoch=stored["end_epoch"],
+        saves=list(stored["saves"]),
+    )

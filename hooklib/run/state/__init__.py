@@ -1,0 +1,1 @@
+"""The state of a run. Each piece is changed only through its own methods."""

@@ -1,0 +1,94 @@
+"""The run's counters and its clock."""
+
+from __future__ import annotations
+
+import enum
+import time
+
+from attrs import define
+
+
+class Phase(enum.Enum):
+    BETWEEN = "between epochs"
+    OPEN = "in an epoch"
+    CUT_SHORT = "in an epoch that a limit has ended, and that a higher one may go on with"
+
+
+@define
+class Position:
+    epoch: int = 0
+    batch: int = 0
+    global_batch_step: int = 0
+    step: int = 0
+    attempts: int = 0
+    accumulation_index: int = 0
+    accumulation_steps: int = 1
+    phase: Phase = Phase.BETWEEN
+    epoch_began_at: int = 0  # the step
+    reported: bool = False  # whether a row for the epoch's end has been added since the last update
+
+    @property
+    def in_epoch(self) -> bool:
+        return self.phase is not Phase.BETWEEN
+
+    @property
+    def epochs_done(self) -> int:
+        return self.epoch - 1 if self.in_epoch else self.epoch
+
+    @property
+    def epoch_has_update(self) -> bool:
+        return self.step > self.epoch_began_at
+
+    def start_epoch(self, number: int | None = None) -> None:
+        self.epoch = number or self.epoch + 1
+        self.batch = 0
+        self.phase = Phase.OPEN
+        self.epoch_began_at = self.step
+        self.reported = False
+
+    def reopen_epoch(self) -> None:
+        self.phase = Phase.OPEN
+
+    def cut_epoch_short(self) -> None:
+        self.phase = Phase.CUT_SHORT
+
+    def leave_epoch(self) -> None:
+        self.phase = Phase.BETWEEN
+
+    def accumulate(self, batches: int) -> None:
+        self.accumulation_steps = batches
+
+    def next_batch(self, accumulation_index: int = 0) -> None:
+        self.batch += 1
+        self.global_batch_step += 1
+        self.accumulation_index = accumulation_index
+
+    def go_to_batch(self, batch: int) -> None:
+        self.batch = batch
+
+    def attempted(self) -> None:
+        self.attempts += 1
+
+    def stepped(self) -> None:
+        self.step += 1
+        self.reported = False
+
+    def jump_to(self, step: int) -> None:
+        """Take over the count of updates that this run has not seen."""
+        self.step = step
+        self.attempts = step
+        self.epoch_began_at = step
+
+    def row_added(self, mid_epoch: bool) -> None:
+        self.reported = not mid_epoch
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.set(0.0)
+
+    def __call__(self) -> float:
+        return time.monotonic() - self._origin
+
+    def set(self, seconds: float) -> None:
+        self._origin = time.monotonic() - seconds

@@ -1,0 +1,139 @@
+"""What happens around every optimizer step, in any loop: the optimizer events, clipping and skipping."""
+
+from __future__ import annotations
+
+from types import MappingProxyType
+from typing import Any
+
+from attrs import evolve
+
+from hooklib.backend.replicas import Replicas
+from hooklib.backend.wrappers import is_module
+from hooklib.core.access import TrainingAccess
+from hooklib.core.events import GradientsClipped, GradientsUnscaled, OptimizerStepCompleted, OptimizerStepStarting
+from hooklib.run.delivery.sender import Sender
+from hooklib.run.rates.rates import Rates
+from hooklib.run.state.run_state import RunState
+
+OVERFLOW = "the scaled gradients overflowed"
+__tracebackhide__ = True
+
+
+class Updates:
+    """A loop calls `prepare` when the true gradients are there, steps if told to, and calls `complete`.
+
+    Args:
+        replicas: Those that must follow a hook's freezing after each update.
+        clip_norm: The loop's own limit, which a directive overrides.
+    """
+
+    def __init__(
+        self,
+        sender: Sender,
+        state: RunState,
+        rates: Rates,
+        model: Any,
+        replicas: Replicas | None,
+        clip_norm: float | None = None,
+    ) -> None:
+        self.rates = rates
+        self.dropped_non_finite = False  # whether a hook skipped the last update, and its gradients were not finite
+        self._sender = sender
+        self._wants = sender.wants
+        self._position = state.position
+        self._orders = state.orders
+        self._model = model
+        self._replicas = replicas
+        self._clip_norm = clip_norm
+        self._counts_steps = rates.optimizer is sender.access.optimizer
+        self._model_order: dict[Any, int] = {}
+
+    def prepare(self, guard: bool = False, overflowed: bool = False) -> bool:
+        """Whether to step. With `guard`, gradients that are not finite are never applied."""
+        wants = self._wants
+        if self._counts_steps:
+            self._position.attempted()
+        self.dropped_non_finite = False
+        if (
+            guard
+            or self._clip_norm is not None
+            or self._orders.concern_update
+            or wants[GradientsUnscaled]
+            or wants[GradientsClipped]
+            or wants[OptimizerStepStarting]
+        ):
+            parameters = self._parameters()
+            self._clip(parameters)
+            if not self._may_step(parameters, guard, overflowed):
+                return False
+        self.rates.lend()
+        return True
+
+    def complete(self, applied: bool) -> None:
+        rates = self.rates
+        rates.take_back(applied)
+        if rates.per_step:
+            held = self._orders.pop_skip_scheduler()
+            if applied and not held:
+                rates.advance()
+        if applied and self._counts_steps:
+            self._position.stepped()
+            if self._wants[OptimizerStepCompleted]:
+                self._sender.send(OptimizerStepCompleted)
+        if self._replicas:
+            self._replicas.follow_freezing()
+
+    def _clip(self, parameters: list[Any]) -> None:
+        """Show hooks the gradients, and clip them. The norm is taken anew each time, since any hook may edit them."""
+        from hooklib.backend import gradients
+
+        if self._wants[GradientsUnscaled]:
+            summary = MappingProxyType({"grad_norm": gradients.norm_of(parameters)})
+            self._sender.send(GradientsUnscaled, self._access(), reduced_summary=summary)
+        limit = self._orders.clip_limit(self._clip_norm)
+        if limit is None and not self._wants[GradientsClipped]:
+            return
+        norm = gradients.norm_of(parameters)
+        if limit is not None:
+            gradients.clip(parameters, limit, norm)
+        if self._wants[GradientsClipped]:
+            self._sender.send(GradientsClipped, self._access(), max_norm=limit, total_norm=norm)
+
+    def _may_step(self, parameters: list[Any], guard: bool, overflowed: bool) -> bool:
+        """Give hooks their last word. If there is to be no step, the gradients are dropped."""
+        from hooklib.backend import gradients
+
+        def are_finite() -> bool:
+            return not overflowed and bool(gradients.norm_of(parameters).isfinite())
+
+        skipped = False
+        if self._wants[OptimizerStepStarting]:
+            reason = self._orders.skip_reason
+            if reason is None and guard and not are_finite():
+                reason = OVERFLOW
+            payload = {"skip_optimizer_step": reason is not None, "reason": reason}
+            event = self._sender.send(OptimizerStepStarting, self._access(), **payload)
+            skipped = event.skip_optimizer_step and reason is None  # through a changed copy
+        skipped = skipped or self._orders.skip_reason is not None
+        finite = are_finite() if guard or skipped else True
+        self.dropped_non_finite = skipped and not finite
+        self._orders.update_done()
+        if skipped or not finite:
+            gradients.drop_gradients(parameters)
+        return finite and not skipped
+
+    def _access(self) -> TrainingAccess:
+        """Of several optimizers, each sends its events with itself as `event.optimizer`."""
+        if self._counts_steps:
+            return self._sender.access
+        return evolve(self._sender.access, optimizer=self.rates.optimizer, real_rates=self.rates.real)
+
+    def _parameters(self) -> list[Any]:
+        """The optimizer's parameters in the model's order, in which a hand-written loop sums their norms."""
+        groups = self.rates.optimizer.param_groups
+        own = [parameter for group in groups for parameter in group["params"]]
+        if len(groups) == 1 or not is_module(self._model):
+            return own
+        if not self._model_order:
+            self._model_order = {parameter: index for index, parameter in enumerate(self._model.parameters())}
+        return sorted(own, key=lambda parameter: self._model_order.get(parameter, -1))

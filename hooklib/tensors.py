@@ -1,0 +1,37 @@
+"""Helpers for hooks that work on weights and gradients. The built-in algorithms use these and no others.
+
+They see through `torch.compile`, DDP and `fully_shard`, and none of them reads from the device but `copy_weights`.
+
+>>> with hl.tensors.preserved_values([model.bias]):
+...     _ = model.bias.data.fill_(7)
+>>> bool((model.bias == 7).any())
+False
+"""
+
+from hooklib.backend.gradients import drop_gradients, gradients_of, multiply, parameters_of, total_norm
+from hooklib.backend.randomness import preserved_randomness
+from hooklib.backend.trees import tree_leaves, tree_map
+from hooklib.backend.weights import assign, copy_weights, preserved_modes, preserved_values, set_weights, sharded_like
+from hooklib.backend.wrappers import bare_model, named_modules, named_parameters, reshard, sharded_modules
+
+__all__ = [
+    "assign",
+    "bare_model",
+    "copy_weights",
+    "drop_gradients",
+    "gradients_of",
+    "multiply",
+    "named_modules",
+    "named_parameters",
+    "parameters_of",
+    "preserved_modes",
+    "preserved_randomness",
+    "preserved_values",
+    "reshard",
+    "set_weights",
+    "sharded_like",
+    "sharded_modules",
+    "total_norm",
+    "tree_leaves",
+    "tree_map",
+]

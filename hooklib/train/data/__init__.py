@@ -1,0 +1,1 @@
+"""Getting batches: from the loader, split between ranks, and onto the device."""

@@ -1,0 +1,136 @@
+"""The loss and the metrics of one stream of batches."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hooklib.backend import trees
+from hooklib.backend.ranks import Ranks
+from hooklib.backend.wrappers import is_a
+from hooklib.core.hooks import signatures
+from hooklib.core.metrics import as_number
+from hooklib.core.text.reprs import name_of
+from hooklib.run.state.means import Mean, reduce_means
+from hooklib.train.scoring.means import Means
+from hooklib.train.scoring.objective import Extras, reported
+
+__tracebackhide__ = True
+
+
+def named_metrics(metrics: Any) -> dict[str, Any]:
+    """The `metrics` argument as a dict by name. Those in a list are named after their function or class."""
+    if metrics is None:
+        return {}
+    if isinstance(metrics, str) or not (hasattr(metrics, "items") or isinstance(metrics, list | tuple)):
+        raise TypeError(
+            f"metrics maps names to functions or torchmetrics objects, as in {{'accuracy': f}}, not {metrics!r}."
+        )
+    pairs: Iterable[tuple[str, Any]] = (
+        metrics.items() if hasattr(metrics, "items") else ((name_of(m), m) for m in metrics)
+    )
+    named: dict[str, Any] = {}
+    for name, metric in pairs:
+        if not isinstance(name, str) or name == "loss" or name in named:
+            raise ValueError(f"A metric cannot be named {name!r} here. Give each a name of its own.")
+        if isinstance(metric, type):
+            raise TypeError(f"The metric {name!r} is a class. Call it: {metric.__name__}(...).")
+        if not _accumulates(metric):
+            signatures.expect(metric, 2, f"The metric {name!r}", "f(outputs, targets)")
+        named[name] = metric
+    return named
+
+
+class Scores:
+    def __init__(self, metrics: Mapping[str, Any], device: torch.device, ranks: Ranks) -> None:
+        self.means = Means(device)
+        self._ranks = ranks
+        self._device = device
+        self._functions = {name: metric for name, metric in metrics.items() if not _accumulates(metric)}
+        self._objects = {name: copy.deepcopy(metric) for name, metric in metrics.items() if _accumulates(metric)}
+        for metric in self._objects.values():
+            metric.reset()
+            if hasattr(metric, "to"):
+                metric.to(device)
+        self.has_metrics = bool(metrics)
+
+    @torch.no_grad()
+    def add_values(self, outputs: Any, targets: Any, extras: Extras | None, weight: Any) -> None:
+        """Add what came with the loss, and what the metric functions give."""
+        values = reported(extras)
+        arguments = _arguments(outputs, targets, extras) if self._functions else ()
+        for name, function in self._functions.items():
+            value = function(*arguments)
+            if not isinstance(value, Tensor):
+                value = as_number(name, value)
+            values[name] = value.float().mean() if isinstance(value, Tensor) and value.ndim else value
+        self.means.add(values, weight)
+
+    def update_objects(self, outputs: Any, targets: Any, extras: Extras | None) -> None:
+        for metric in self._objects.values():
+            with torch.no_grad():
+                metric.update(*_arguments(outputs, targets, extras))
+
+    def take(self, prefix: str) -> dict[str, float]:
+        """The values since the last call, over all ranks. Empty if there was no batch."""
+        values = reduce_means(self._ranks, self.means.take())
+        if values and self._objects:
+            computed = self._computed()
+            for metric in self._objects.values():
+                metric.reset()
+            values |= reduce_means(self._ranks, {n: Mean(as_number(prefix + n, v)) for n, v in computed.items()})
+        return {prefix + name: value for name, value in values.items()}
+
+    def names(self, prefix: str) -> list[str]:
+        """What the metric objects' values will be called, which only computing them tells."""
+        with warnings.catch_warnings(action="ignore"):  # that there is nothing to compute from yet
+            return [prefix + name for name in self._computed()]
+
+    def _computed(self) -> dict[str, Any]:
+        computed: dict[str, Any] = {}
+        for name, metric in self._objects.items():
+            result = metric.compute()
+            computed |= {f"{name}_{k}": v for k, v in result.items()} if isinstance(result, Mapping) else {name: result}
+        return computed
+
+    def state_dict(self) -> dict[str, Any]:
+        objects = {
+            name: [{key: copy.copy(value) for key, value in part.metric_state.items()} for part in _parts(metric)]
+            for name, metric in self._objects.items()
+        }
+        return {"means": self.means.state_dict(), "objects": objects}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.means.load_state_dict(state["means"])
+        for name, metric in self._objects.items():
+            for part, saved in zip(_parts(metric), state["objects"].get(name, ()), strict=False):
+                for key, value in saved.items():
+                    setattr(part, key, trees.tree_map(lambda tensor: tensor.to(self._device), value))
+                part._update_count = 1  # or it would warn that nothing was added
+
+
+def _accumulates(metric: Any) -> bool:
+    return all(hasattr(metric, name) for name in ("update", "compute", "reset"))
+
+
+def _parts(metric: Any) -> list[Any]:
+    """The torchmetrics objects in `metric`. Their own `state_dict` leaves their sums out."""
+    return [module for module in metric.modules() if is_a(module, "Metric")] if hasattr(metric, "modules") else []
+
+
+def _arguments(outputs: Any, targets: Any, extras: Extras | None) -> tuple[Any, Any]:
+    if outputs is None:
+        raise ValueError("metrics need the model's outputs. Have step_fn return {'loss': ..., 'outputs': ...}.")
+    plain = type(outputs) in (Tensor, tuple, list, dict)
+    return trees.tree_map(_detached, outputs) if plain else outputs, (extras or {}).get("targets", targets)
+
+
+def _detached(leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    return leaf.detach().float() if leaf.dtype in (torch.float16, torch.bfloat16) else leaf.detach()

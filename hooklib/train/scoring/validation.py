@@ -1,0 +1,96 @@
+"""Evaluating a model without disturbing its training."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from attrs import frozen
+
+from hooklib.backend import randomness, trees, weights
+from hooklib.backend.ranks import Ranks
+from hooklib.backend.wrappers import reshard, sharded_modules
+from hooklib.train.data.batches import check_data, length_of, no_batches
+from hooklib.train.data.splitting import split
+from hooklib.train.precision import Precision
+from hooklib.train.scoring.means import FOLD_AT
+from hooklib.train.scoring.objective import Objective, weight_of
+from hooklib.train.scoring.scores import Scores
+
+__tracebackhide__ = True
+
+
+@frozen
+class Evaluator:
+    model: Any
+    objective: Objective
+    precision: Precision
+    metrics: Mapping[str, Any]
+    device: torch.device
+    move: Callable[[Any], Any] | None
+    ranks: Ranks
+
+    def sets(self, data: Any, prefix: str) -> dict[str, Any]:
+        """This rank's share of each set, by the prefix of its values."""
+        named = {f"{prefix}{name}_": one for name, one in data.items()} if isinstance(data, Mapping) else {prefix: data}
+        if not named:
+            raise no_batches("The validation data")
+        for one in named.values():
+            check_data("The validation data", one)
+            if length_of(one) == 0:
+                raise no_batches("The validation data")
+        return {key: split(one, self.ranks, None) for key, one in named.items()}
+
+    def __call__(
+        self, sets: Mapping[str, Any], between_batches: Callable[[], None] = lambda: None, limit: int | None = None
+    ) -> dict[str, float]:
+        values: dict[str, float] = {}
+        with randomness.preserved_randomness(self.device), weights.preserved_modes(self.model), torch.no_grad():
+            self.model.eval()
+            try:
+                for prefix, data in sets.items():
+                    scores = Scores(self.metrics, self.device, self.ranks)
+                    for batch in self._in_step(itertools.islice(data, limit)):
+                        between_batches()
+                        self._score(batch, scores)
+                    values |= scores.take(prefix)
+                    if f"{prefix}loss" not in values:
+                        raise no_batches("The validation data")
+            finally:
+                reshard(self.model)
+        return values
+
+    def forward(self, batch: Any) -> tuple[Any, ...]:
+        """The batch on the device, its targets, the outputs, the loss and the mapping that came with it."""
+        objective = self.objective
+        batch = self.move(batch) if self.move else batch
+        inputs, targets = objective.split(batch)
+        with self.precision.autocast():
+            outputs, returned = objective.forward(self.model, batch, inputs)
+            return batch, targets, outputs, *objective.loss(outputs, returned, batch, targets)
+
+    def _score(self, batch: Any, scores: Scores) -> None:
+        batch, targets, outputs, loss, extras = self.forward(batch)
+        weight = weight_of(batch, targets, extras)
+        scores.means.add({"loss": loss}, weight)
+        scores.add_values(outputs, targets, extras, weight)
+        scores.update_objects(outputs, targets, extras)
+        if len(scores.means["loss"].values) >= FOLD_AT:
+            scores.means.fold()
+
+    def _in_step(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """A sharded model needs every rank in every pass, so one that has run out repeats a batch uncounted."""
+        if self.ranks.size == 1 or not sharded_modules(self.model):
+            yield from batches
+            return
+        pending = list(itertools.islice(batches, 1))
+        on_host = trees.tree_map(lambda leaf: leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf, pending)
+        lacking = self.ranks.maximum(not pending)[0]
+        filler = next(filter(None, self.ranks.gather(on_host)), []) if lacking else pending
+        while self.ranks.maximum(bool(pending))[0]:
+            yield from pending
+            if not pending:
+                self.forward(filler[0])
+            pending = list(itertools.islice(batches, 1))
