@@ -127,6 +127,7 @@ __all__ = [
     "capture",
     "catch",
     "chain",
+    "evaluating",
     "freeze",
     "from_config",
     "get_last",
@@ -181,6 +182,7 @@ if _typing.TYPE_CHECKING:
     from hooklib.reporting.loggers import CSVLogger, TensorBoardLogger, log_to
     from hooklib.reporting.progress import ProgressBar
     from hooklib.run.attach import attach
+    from hooklib.run.evaluating import evaluating
     from hooklib.run.history.history import History
     from hooklib.run.history.journal import Decision
     from hooklib.run.replay import replay
@@ -201,6 +203,7 @@ else:
         "reporting.progress": ["ProgressBar"],
         "run.state.means": ["Mean"],
         "run.attach": ["attach"],
+        "run.evaluating": ["evaluating"],
         "run.history.history": ["History"],
         "run.history.journal": ["Decision"],
         "run.replay": ["replay"],

@@ -30,6 +30,7 @@ _BUILT_IN = """
     plateau improved all_of any_of trailing_mean moving_average get_last
     Constant Cosine Exponential Polynomial Step warmup rescale restart_at
 """.split()  # noqa: SIM905
+_NEWER = ["evaluating", "set_lr"]  # than 0.1.0, so a type that a user registers under such a name wins
 _AS_THEY_ARE = ("saving_hook", "get_last")
 _CONDITIONS = ("plateau", "improved")  # whose `**options` are a monitor's
 _EVENTS = {kind.__name__: kind for kind in EVENTS}
@@ -109,8 +110,8 @@ def _make(item: dict[str, Any]) -> Any:
     name = item.pop("type")
     pipe = item.pop("pipe", [])
     rank = item.pop("priority", None)
-    if not isinstance(name, str) or (name not in _registered and name not in _BUILT_IN):
-        raise ValueError(f"there is no type {name!r}. {suggest(name, [*_registered, *_BUILT_IN])}")
+    if not isinstance(name, str) or name not in (*_registered, *_BUILT_IN, *_NEWER):
+        raise ValueError(f"there is no type {name!r}. {suggest(name, [*_registered, *_BUILT_IN, *_NEWER])}")
     factory = _registered.get(name) or pkgutil.resolve_name(f"hooklib:{name}")
     result = _call(name, (lambda: factory) if name in _AS_THEY_ARE else factory, item)
     for transformer in pipe if isinstance(pipe, list) else [pipe]:

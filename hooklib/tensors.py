@@ -1,6 +1,6 @@
 """Helpers for hooks that work on weights and gradients. The built-in algorithms use these and no others.
 
-They see through `torch.compile`, DDP and `fully_shard`, and none of them reads from the device but `copy_weights`.
+They see through `torch.compile`, DDP and `fully_shard`.
 
 >>> with hl.tensors.preserved_values([model.bias]):
 ...     _ = model.bias.data.fill_(7)
@@ -10,6 +10,7 @@ False
 
 from hooklib.backend.gradients import drop_gradients, gradients_of, multiply, parameters_of, total_norm
 from hooklib.backend.randomness import preserved_randomness
+from hooklib.backend.schedule_free import evaluation_weights, is_schedule_free
 from hooklib.backend.trees import tree_leaves, tree_map
 from hooklib.backend.weights import assign, copy_weights, preserved_modes, preserved_values, set_weights, sharded_like
 from hooklib.backend.wrappers import bare_model, named_modules, named_parameters, reshard, sharded_modules
@@ -19,7 +20,9 @@ __all__ = [
     "bare_model",
     "copy_weights",
     "drop_gradients",
+    "evaluation_weights",
     "gradients_of",
+    "is_schedule_free",
     "multiply",
     "named_modules",
     "named_parameters",

@@ -168,6 +168,7 @@ class SWA(_Averaging):
     """
 
     trigger = (EpochCompleted,)
+    _added_at: tuple[int, int] | None = None  # the epoch and step whose weights are the last in the mean
 
     def __init__(self, start_epoch: int, *, loader: Iterable[Any] | None = None) -> None:
         super().__init__()
@@ -178,6 +179,7 @@ class SWA(_Averaging):
     def __call__(self, event: TrainingEvent, /) -> None:
         if event.epoch >= self.start_epoch:
             self._add(1 / (self.count + 1), event)
+            self._added_at = (event.epoch, event.step)
 
     @on(ModelReady)
     def _check_data(self, event: ModelReady) -> None:
@@ -191,7 +193,7 @@ class SWA(_Averaging):
 
     def _to_validate(self, event: TrainingEvent) -> dict[str, Tensor]:
         """Validation comes before the epoch's end, so the mean is taken as it will then be."""
-        if event.epoch < self.start_epoch:
+        if event.epoch < self.start_epoch or (self.count and self._added_at == (event.epoch, event.step)):
             return self._average
         return self._mixed({name: mean.clone() for name, mean in self._average.items()}, 1 / (self.count + 1))
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from torch.nn import functional
 
 from hooklib import tensors
 from hooklib.core import checks
-from hooklib.core.events import BatchPrepared, LossComputed, ModelReady
+from hooklib.core.events import BatchPrepared, LossComputed, ModelReady, TrainingEvent
 from hooklib.core.hooks.hook import TrainerHook
+from hooklib.core.transformers.payload import around
 from hooklib.core.transformers.routing import on, priority
 
 
@@ -75,7 +77,7 @@ class Distill(TrainerHook):
     Classes are the last dimension of the outputs.
 
     Args:
-        teacher: The model to learn from. It gets the same inputs, in eval mode and without gradients.
+        teacher: The model to learn from. It is called as the student was, in eval mode and without gradients.
         temperature: What both models' logits are divided by.
         weight: The share of the teacher's term in the loss.
 
@@ -85,6 +87,7 @@ class Distill(TrainerHook):
 
     trigger = (LossComputed,)
     decides = ()
+    _calls: tuple[tuple[Any, Any, Any], ...] = ()  # of the student in this pass: args, kwargs and outputs
 
     def __init__(self, teacher: nn.Module, temperature: float = 2.0, weight: float = 0.5) -> None:
         if not isinstance(teacher, nn.Module):
@@ -95,21 +98,42 @@ class Distill(TrainerHook):
         self.parameters = {"temperature": temperature, "weight": weight}
 
     def __call__(self, event: LossComputed, /) -> LossComputed:
-        inputs = event.inputs
-        if inputs is None or event.outputs is None:
+        if event.inputs is None or event.outputs is None:
             raise ValueError(
                 "Distill needs the batch's inputs and outputs. Return 'outputs' from step_fn, or emit both."
             )
+        args, kwargs = self._arguments(event)
         with torch.no_grad(), tensors.preserved_modes(self.teacher):
             self.teacher.eval()
-            if isinstance(inputs, Mapping):
-                taught = self.teacher(**inputs)
-            else:
-                taught = self.teacher(*inputs) if isinstance(inputs, tuple) else self.teacher(inputs)
+            taught = self.teacher(*args, **kwargs)
+        self._calls = ()
         student = self._softened(event.outputs)
         teacher = self._softened(taught)
         divergence = functional.kl_div(student, teacher, reduction="batchmean", log_target=True)
         return evolve(event, loss=(1 - self.weight) * event.loss + self.weight * self.temperature**2 * divergence)
+
+    @around("batch", optional=True)
+    @contextmanager
+    def _watch_the_student(self, event: TrainingEvent) -> Iterator[None]:
+        def note(model: nn.Module, args: Any, kwargs: Any, outputs: Any) -> None:
+            self._calls = (*self._calls, (args, kwargs, outputs))
+
+        try:
+            with event.model.register_forward_hook(note, with_kwargs=True):
+                yield
+        finally:
+            self._calls = ()
+
+    def _arguments(self, event: LossComputed) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+        """Those of the student's call that gave these outputs. In your own loop, they follow from the inputs."""
+        wanted = tensors.tree_leaves(event.outputs)[0]
+        giving = [call for call in self._calls if any(leaf is wanted for leaf in tensors.tree_leaves(call[2]))]
+        if giving or len(self._calls) == 1:
+            args, kwargs, _ = (giving or self._calls)[0]
+            return args, kwargs
+        if isinstance(event.inputs, Mapping):
+            return (), event.inputs
+        return event.inputs if isinstance(event.inputs, tuple) else (event.inputs,), {}
 
     @on(ModelReady)
     def _move_teacher(self, event: ModelReady) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
 from typing import Any
 
@@ -37,6 +38,8 @@ class TrainingAccess:
         is_replay: Whether the hooks are being tried on a recorded history, with no training.
         averaged_weights: By name, the tensors that stand in for the model's at validation. A hook that
             averages fills this dict, and `restore_best` and checkpoints read it.
+        validating: Gives a context in which the `around("validation")` hooks are at work.
+        counts_steps: Whether the run sees the updates. If not, as without an optimizer, its step stays 0.
     """
 
     model: Any = field(default=None, repr=False)
@@ -58,6 +61,8 @@ class TrainingAccess:
     clock: Callable[[], float] = field(default=time.monotonic, repr=False)
     is_replay: bool = field(default=False, kw_only=True, repr=False)
     averaged_weights: dict[str, Any] = field(factory=dict, kw_only=True, repr=False)
+    validating: Callable[[], AbstractContextManager[Any]] = field(default=nullcontext, kw_only=True, repr=False)
+    counts_steps: bool = field(default=True, kw_only=True, repr=False)
 
 
 @frozen(slots=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -15,6 +16,7 @@ from hooklib.core.events import TrainingEvent
 from hooklib.core.hooks.hook import HookLike, TrainerHook, as_hooks, contents
 from hooklib.core.hooks.state import state_of
 from hooklib.core.lineup import Lineup
+from hooklib.core.redefinition import Registration
 from hooklib.core.text import html
 from hooklib.core.text.reprs import show
 from hooklib.core.transformers.routing import on
@@ -41,7 +43,7 @@ class HookRegistry:
         self._own = Lineup(self._table)
         self._newest = self._own  # or that of the latest run
         self._lineups = WeakSet([self._own])
-        self._decorated: dict[tuple[Any, ...], TrainerHook] = {}
+        self._decorated: list[Registration] = []
         self.register_all(hooks)
 
     @property
@@ -69,19 +71,17 @@ class HookRegistry:
     def on(self, *event_types: type[TrainingEvent]) -> Callable[[F], F]:
         """A decorator that registers a function for these `event_types`.
 
-        Defining the function again, as when a notebook's cell is rerun, replaces it.
+        Defining the function again, or running the same notebook cell again, replaces it.
         """
         trigger = on(*event_types)
 
         def decorate(function: F) -> F:
-            hook = trigger(function)
-            key = _definition(hook)
-            old = self._decorated.get(key)
-            if old in self._hooks:
-                self._change_to([hook if own is old else own for own in self._hooks])
-            else:
-                self._change_to([*self._hooks, hook])
-            self._decorated[key] = hook
+            new = Registration.of(trigger(function), sys._getframe(1))
+            replaced = [old.hook for old in self._decorated if old.hook in self._hooks and new.replaces(old)]
+            hooks = [hook for hook in self._hooks if hook not in replaced]
+            hooks.insert(min(map(self._hooks.index, replaced), default=len(hooks)), new.hook)
+            self._change_to(hooks)
+            self._decorated = [one for one in [*self._decorated, new] if one.hook in hooks]
             return function
 
         return decorate
@@ -166,11 +166,3 @@ def _stands_for(hook: TrainerHook, value: Any) -> bool:
     if isinstance(value, str):
         return hook.base_hook_name == value
     return any(item is value or (inspect.ismethod(value) and item == value) for item in contents(hook))
-
-
-def _definition(hook: TrainerHook) -> tuple[Any, ...]:
-    """What is the same when the hook's function is defined again."""
-    origin = contents(hook)[-1]
-    name = getattr(origin, "__qualname__", hook.base_hook_name)
-    owner = origin if "<lambda>" in name else getattr(origin, "__self__", None)
-    return getattr(origin, "__module__", None), name, id(owner)

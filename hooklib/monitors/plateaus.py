@@ -18,15 +18,15 @@ from hooklib.monitors.conditions import COOLDOWN, PATIENCE
 from hooklib.monitors.direction import BestIs
 from hooklib.monitors.filters import Filter, get_last
 from hooklib.monitors.monitor import JUDGING_ARGUMENTS
-from hooklib.monitors.watcher import Watcher
+from hooklib.monitors.watcher import Watcher, takes_effect
 from hooklib.schedules import Constant, Schedule
 
 
 @define(eq=False, repr=False, slots=False)
 class _OnPlateau(Watcher):
-    patience: int = 0
-    best_is: BestIs = "auto"
-    filter_fn: Filter = get_last
+    patience: int = field(default=0, on_setattr=takes_effect)
+    best_is: BestIs = field(default="auto", on_setattr=takes_effect)
+    filter_fn: Filter = field(default=get_last, on_setattr=takes_effect)
 
     def __call__(self, event: TrainingEvent, /) -> TrainingDirective | None:
         return evolve(self._decide(event), reason=self._plateau.explain()) if self._plateau(event) else None
@@ -52,7 +52,7 @@ class ReduceLROnPlateau(_OnPlateau):
     """
 
     factor: float = field(default=0.1, validator=valid(number, "(0, 1)"))
-    cooldown: int = 0
+    cooldown: int = field(default=0, on_setattr=takes_effect)
     min_lr: float = field(default=0.0, kw_only=True, validator=valid(number))
 
     decides = ("lr_scales",)
@@ -72,7 +72,7 @@ class RestartScheduleOnPlateau(_OnPlateau):
     [3, 5]
     """
 
-    cooldown: int = 0
+    cooldown: int = field(default=0, on_setattr=takes_effect)
 
     decides = ("restart_schedule",)
 
@@ -93,7 +93,7 @@ class ChangeSchedulerOnPlateauCallback(_OnPlateau):
     [1.0, 1.0, 1.0, 1.0, 0.5]
     """
 
-    cooldown: int = 0
+    cooldown: int = field(default=0, on_setattr=takes_effect)
 
     decides = ("schedule",)
 

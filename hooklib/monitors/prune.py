@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from attrs import define
+from attrs import define, field
 
 from hooklib.core import checks
 from hooklib.core.directives import TrainingDirective, stop
@@ -16,7 +16,7 @@ from hooklib.core.transformers.routing import on
 from hooklib.monitors.direction import BestIs, Mode
 from hooklib.monitors.filters import Filter, get_last
 from hooklib.monitors.monitor import JUDGING_ARGUMENTS
-from hooklib.monitors.watcher import Watcher
+from hooklib.monitors.watcher import Watcher, takes_effect
 
 
 @also_takes(JUDGING_ARGUMENTS)
@@ -33,8 +33,8 @@ class Prune(Watcher):
     'loss is 0.8 at epoch 2, which does not beat the threshold 0.5'
     """
 
-    best_is: BestIs = "auto"
-    filter_fn: Filter = get_last
+    best_is: BestIs = field(default="auto", on_setattr=takes_effect)
+    filter_fn: Filter = field(default=get_last, on_setattr=takes_effect)
 
     decides = ("stop_after_step",)
 

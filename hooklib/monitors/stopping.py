@@ -16,7 +16,7 @@ from hooklib.monitors.conditions import PATIENCE, START_FROM_EPOCH
 from hooklib.monitors.direction import BestIs
 from hooklib.monitors.filters import Filter, get_last
 from hooklib.monitors.monitor import JUDGING_ARGUMENTS
-from hooklib.monitors.watcher import Watcher
+from hooklib.monitors.watcher import Watcher, takes_effect
 
 _ORDERLY = ("normal_completion", "stopped")
 
@@ -93,10 +93,10 @@ class EarlyStopping(_Keeper):
     'val_loss has not improved on 1 (epoch 2) for 2 checks'
     """
 
-    patience: int = 10
-    best_is: BestIs = "auto"
-    filter_fn: Filter = get_last
-    start_from_epoch: int = 1
+    patience: int = field(default=10, on_setattr=takes_effect)
+    best_is: BestIs = field(default="auto", on_setattr=takes_effect)
+    filter_fn: Filter = field(default=get_last, on_setattr=takes_effect)
+    start_from_epoch: int = field(default=1, on_setattr=takes_effect)
     restore_best: bool = field(default=False, kw_only=True)
 
     decides = ("stop_after_step",)
@@ -114,8 +114,8 @@ class KeepBest(_Keeper):
     'higher'
     """
 
-    best_is: BestIs = "auto"
-    filter_fn: Filter = get_last
+    best_is: BestIs = field(default="auto", on_setattr=takes_effect)
+    filter_fn: Filter = field(default=get_last, on_setattr=takes_effect)
 
     restore_best = True
     decides = ()

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from attrs import define, field, fields
+from attrs import Attribute, define, field, fields
 
+from hooklib.core.errors import warn
 from hooklib.core.events import MetricsKnown, MetricsReported
 from hooklib.core.hooks.hook import TrainerHook
 from hooklib.core.transformers.routing import on
@@ -14,25 +15,48 @@ from hooklib.monitors.conditions import Plateau
 from hooklib.monitors.direction import Mode
 from hooklib.monitors.monitor import MetricMonitor
 
+_JUDGING = ("metric", "monitor", "min_delta", "patience", "best_is", "filter_fn", "mode", "relative")
+_COUNTING = ("cooldown", "start_from_epoch")
+_FIXED = ("metric", "mode", "best_is")  # the values so far were judged by these
+
+
+def takes_effect(hook: Any, attribute: Attribute[Any], value: Any) -> Any:
+    """For `on_setattr`: hands a changed argument on to the monitor or the plateau, which work with it."""
+    name = attribute.name
+    if "_plateau" not in vars(hook) or value == getattr(hook, name):
+        return value
+    if name in _FIXED:
+        warn(
+            f"Setting {name} has no effect once {hook.base_hook_name} is built. Build a new one with {name}={value!r}."
+        )
+        return value
+    _plateau_of(hook.parameters | {name: value}, hook.base_hook_name)  # which checks it
+    setattr(vars(hook)["_plateau" if name in _COUNTING else "monitor"], name, value)
+    hook.parameters[name] = value
+    return value
+
+
+def _plateau_of(arguments: Mapping[str, Any], subject: str) -> Plateau:
+    monitor = MetricMonitor(**{name: arguments[name] for name in _JUDGING if name in arguments})
+    return Plateau(monitor, subject, **{name: arguments[name] for name in _COUNTING if name in arguments})
+
 
 @define(eq=False, repr=False, slots=False)
 class Watcher(TrainerHook):
     """A hook around a `plateau` condition. Its arguments are those of `MetricMonitor` and `plateau`."""
 
-    metric: Any = None
+    metric: Any = field(default=None, on_setattr=takes_effect)
     _source_of_metrics: Any = field(default=None, alias="monitor")
-    min_delta: float = 1e-8
-    mode: Mode | None = field(default=None, kw_only=True)
-    relative: bool = field(default=False, kw_only=True)
+    min_delta: float = field(default=1e-8, on_setattr=takes_effect)
+    mode: Mode | None = field(default=None, kw_only=True, on_setattr=takes_effect)
+    relative: bool = field(default=False, kw_only=True, on_setattr=takes_effect)
 
     trigger = (MetricsReported,)
 
     def __attrs_post_init__(self) -> None:
-        self.parameters = given = {a.alias: getattr(self, a.name) for a in fields(type(self))}
-        judging = ("metric", "monitor", "min_delta", "patience", "best_is", "filter_fn", "mode", "relative")
-        self.monitor = MetricMonitor(**{name: given[name] for name in judging if name in given})
-        counting = {name: given[name] for name in ("cooldown", "start_from_epoch") if name in given}
-        self._plateau = Plateau(self.monitor, self.base_hook_name, **counting)
+        self.parameters = {attribute.alias: getattr(self, attribute.name) for attribute in fields(type(self))}
+        self._plateau = _plateau_of(self.parameters, self.base_hook_name)
+        self.monitor = self._plateau.monitor
         self.declare_metric(self._plateau.metric_key)
 
     @on(MetricsKnown)

@@ -7,6 +7,8 @@ import io
 import time
 from typing import Any
 
+from attrs import evolve
+
 from hooklib.core import checks
 from hooklib.core.errors import require, warn
 from hooklib.core.events import MetricsKnown, ModelReady, RunCompleted, TrainingEvent
@@ -53,15 +55,16 @@ class LivePlot(Reporter):
             extractor.require_name(event)
 
     def _report(self, row: dict[str, Any], event: TrainingEvent) -> None:
-        if time.monotonic() >= self._due:
-            self._draw(event)
+        history = event.access.history
+        if time.monotonic() >= self._due and history is not None:
+            self._draw(event, evolve(history, rows=[*history.rows[:-1], row]))
 
     @on(RunCompleted)
     def _close(self, event: RunCompleted) -> None:
         if self._should_write(event):
-            self._draw(event)
+            self._draw(event, event.access.history)
 
-    def _draw(self, event: TrainingEvent) -> None:
+    def _draw(self, event: TrainingEvent, history: Any) -> None:
         ready = [metric for metric in self.metrics if find_metric(metric, event.metrics)]
         if not in_notebook() or not (ready if self.metrics else event.metrics):
             return
@@ -69,7 +72,7 @@ class LivePlot(Reporter):
 
         began = time.monotonic()
         figure = Figure(figsize=(7, 3.5), layout="constrained")
-        plots.draw(event.access.history, ready, figure.subplots())
+        plots.draw(history, ready, figure.subplots())
         figure.savefig(picture := io.BytesIO(), format="png")
         self._display.show({"image/png": base64.b64encode(picture.getvalue()).decode(), "text/plain": repr(self)})
         now = time.monotonic()

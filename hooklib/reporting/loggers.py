@@ -162,5 +162,5 @@ def log_to(f: Callable[..., Any]) -> TrainerHook:
 
 def _x_value(event: TrainingEvent) -> int:
     """The step, or the epoch in a run that counts no steps."""
-    counts_steps = event.optimizer is not None and not event.access.is_replay
+    counts_steps = event.optimizer is not None and event.access.counts_steps
     return event.step if counts_steps else event.step or event.epoch

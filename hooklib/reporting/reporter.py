@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from abc import abstractmethod
 from typing import Any
 
 from hooklib.core.events import MetricsReported, TrainingEvent
 from hooklib.core.hooks.hook import TrainerHook
+from hooklib.core.metrics import as_number, is_bookkeeping
 
 
-class Reporter(TrainerHook):
-    """Handles each row on rank 0. Once it has served a real run, its copies keep quiet in a replay."""
+class Reporter(TrainerHook, priority={MetricsReported: math.inf}):
+    """Handles each row on rank 0, after the hooks that may edit it.
+
+    Once it has served a real run, its copies keep quiet in a replay.
+    """
 
     trigger = (MetricsReported,)
     decides = ()
     _has_served = False
 
     def __call__(self, event: TrainingEvent, /) -> None:
-        rows = event.access.history.rows if event.access.history is not None else []
         self._note_run(event)
         if self._should_write(event):
-            row = {"epoch": event.epoch, "step": event.step, **(rows[-1] if rows else {}), **getattr(event, "row", {})}
-            self._report(row, event)
+            self._report(_finished_row(event), event)
 
     @abstractmethod
     def _report(self, row: dict[str, Any], event: TrainingEvent) -> None: ...
@@ -35,6 +38,17 @@ class Reporter(TrainerHook):
         if event.access.is_replay:
             return not self._has_served
         return event.identity is None or event.identity.rank == 0
+
+
+def _finished_row(event: TrainingEvent) -> dict[str, Any]:
+    """The history takes the hooks' edits only after the last hook, so at a row's own event they come from that."""
+    rows = event.access.history.rows if event.access.history is not None else []
+    recorded = {"epoch": event.epoch, "step": event.step, **(rows[-1] if rows else {})}
+    if not isinstance(event, MetricsReported):
+        return recorded
+    counters = {name: recorded.pop(name) for name in ("epoch", "step")}
+    values = {name: value if is_bookkeeping(name) else as_number(name, value) for name, value in event.row.items()}
+    return counters | values | {name: value for name, value in recorded.items() if is_bookkeeping(name)}
 
 
 class LiveOutput:

@@ -70,6 +70,7 @@ class Lifecycle:
             history=self.state.history,
             host=host.name,
             real_rates=optimizers.real,
+            counts_steps=optimizers.first is not None,
         )
         self.sender = Sender(self.state, optimizers, ranks, host, access)
         self.roster = Roster(hooks, self.sender, self.state, self.captures, defaults, profile)
@@ -107,6 +108,7 @@ class Lifecycle:
         self.sender.update_access(**access)
         if hook_steps:
             self._step_hooks = [self._hooks_on(rates) for rates in self.optimizers]
+        self.state.clock.start()
         self.roster.open()
         self.settle()
 
@@ -180,6 +182,7 @@ class Lifecycle:
             if was_running:
                 self._complete(reason, error)
         finally:
+            self.state.clock.stop()
             self.checkpoints.close()
 
     @contextmanager
@@ -205,7 +208,14 @@ class Lifecycle:
     def _hooks_on(self, rates: Rates) -> StepHooks:
         save_point = self.checkpoints.save_requested if self.checkpoints.saver.has_folder else None
         scaler = self.sender.access.scaler
-        return StepHooks(self.updates(rates), self.state, self.roster.claims, scaler, self.ensure_epoch, save_point)
+        return StepHooks(
+            self.updates(rates), self.state, self.roster.claims, scaler, self._start_with_a_step, save_point
+        )
+
+    def _start_with_a_step(self) -> None:
+        if not self.sender.has_opened("epoch"):
+            self.state.clock.start()  # the time before the first batch was not training
+        self.ensure_epoch()
 
     def _leave_epoch(self) -> None:
         orders = self.state.orders

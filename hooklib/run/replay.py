@@ -64,7 +64,7 @@ def replay(hooks: HookLike, source: Any, *, lr: float = 1.0) -> History:
     run = Lifecycle(_copies(hooks), HOST, optimizers, Ranks())
     run.sender.expect(ExpectedMetrics(tuple(name for name in names if not is_bookkeeping(name)), loose=from_file))
     with run.finishing():
-        run.begin(max_epochs=max(row["epoch"] for row in rows), is_replay=True)
+        run.begin(max_epochs=max(row["epoch"] for row in rows), is_replay=True, counts_steps=False)
         run.roster.check_metrics()
         _play(run, rows, from_start=isinstance(source, History))
     _note_changed_rates(run.state.history, recorded)

@@ -126,7 +126,6 @@ class Run:
         """Put this around your validation, for `around("validation")` hooks and for the weights of `EMA`."""
         self._check_open()
         self._run.ensure_epoch()
-        self._emitted.add("validation")
         with self._run.sender.scope("validation"):
             yield
 
@@ -176,6 +175,8 @@ class Run:
         signals = Signals(run.ranks)
         saves_on_signal = run.checkpoints.saver.has_folder
         self._in_epochs = True
+        if not run.sender.has_opened("epoch"):
+            self._state.clock.start()  # the time since `attach` was not training
         try:
             if saves_on_signal:
                 signals.install()
@@ -232,11 +233,15 @@ class Run:
         for handler in self._run.sender.table.handlers:
             if not handler.routing.optional and unsent.issuperset(handler.needs):
                 warn(f"{handler.name} never ran: this loop never sent {title(handler.needs[0])}.")
+            elif not self._run.sender.access.counts_steps and any(gate.reads_steps for gate in handler.every_gate()):
+                warn(f"A gate of {handler.name} counts steps, but this run has seen none. Count epochs instead.")
 
     def _unsent(self) -> set[Need]:
         """What the loop could have sent, and has not."""
         state = self._state
-        unsent: set[Need] = {*self._emits, "validation"}
+        unsent: set[Need] = set(self._emits)
+        if not self._run.sender.has_opened("validation"):
+            unsent.add("validation")
         if not state.position.attempts:
             unsent.update(e.OPTIMIZER_EVENTS)
         if not state.history.rows:

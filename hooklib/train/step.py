@@ -15,6 +15,7 @@ from hooklib.backend.weights import preserved_values
 from hooklib.core.dispatch.calling import blame, collect
 from hooklib.core.dispatch.handler import Handler
 from hooklib.core.events import BackwardCompleted, BatchCompleted, BatchPrepared, ForwardCompleted, LossComputed
+from hooklib.run.delivery.lapses import SkipStreak
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.updates.updates import Updates
 from hooklib.train.precision import Precision
@@ -54,6 +55,8 @@ class TrainStep:
         self._wants = run.sender.wants
         self._table = run.sender.table
         self._orders = run.state.orders
+        self._position = run.state.position
+        self._skips = SkipStreak("batches")
         self._replicas = run.replicas
         self._captures = run.captures
         self._updates = updates
@@ -79,6 +82,7 @@ class TrainStep:
                 loss, weight, outputs, extras = self._forward_backward(batch, inputs, targets, is_last)
         except _BatchSkipped:
             self._orders.batch_done()
+            self._skips.add(self._position.global_batch_step, self._orders.skipper)
             return
         loss = loss.data  # detached, without a trip through the dispatcher
         window.add(loss, weight)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -106,17 +107,17 @@ class Trainer:
         _check_torch_objects(model, optimizer)
         if keep_last is not None:
             checks.whole_number("keep_last", keep_last, at_least=1)
-        self.model = model
+        self.model = self._model = model
         self.optimizer = optimizer
-        self.device = devices.choose(device)
+        self.device = self._device = devices.choose(device)
         self._objective = Objective(loss_fn, step_fn)
-        self._precision = Precision(precision, self.device)
+        self._precision = Precision(precision, self._device)
         self._accumulate = checks.whole_number("accumulate", accumulate, at_least=1)
         self._clip_norm = None if clip_norm is None else checks.number("clip_norm", clip_norm, "(0, inf]")
         self._unit_unsaid = scheduler is not None and schedule_unit is None
         self._host = HOST.without(NO_FOLDER) if checkpoint_dir is None else HOST
-        ranks = parallel.join(self.device)
-        network = parallel.prepare(model, optimizer, self.device, ranks)
+        ranks = parallel.join(self._device)
+        network = parallel.prepare(model, optimizer, self._device, ranks)
         self._run = Lifecycle(
             hooks,
             self._host,
@@ -129,12 +130,22 @@ class Trainer:
             defaults=[ProgressBar()] if progress else [],
         )
         named = named_metrics(metrics)
-        self._scores = Scores(named, self.device, ranks)
+        self._scores = Scores(named, self._device, ranks)
         unwrapped = model.module if is_a(model, "DistributedDataParallel") else model  # ranks validate unevenly
-        move = devices.mover(self.device)
-        self._evaluator = Evaluator(unwrapped, self._objective, self._precision, named, self.device, move, ranks)
+        move = devices.mover(self._device)
+        self._evaluator = Evaluator(unwrapped, self._objective, self._precision, named, self._device, move, ranks)
         self._pause = Pause()
         self._stop_cleared = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_built = "_stop_cleared" in vars(self)
+        is_own = name in ("model", "optimizer", "device") or type(self) is Trainer  # a subclass may use the other names
+        if is_built and is_own and name in _ARGUMENTS and value is not vars(self).get(name):
+            warn(
+                f"Setting trainer.{name} has no effect. Build a new Trainer with it, "
+                "and to go on from here, resume from a checkpoint."
+            )
+        super().__setattr__(name, value)
 
     @property
     def hooks(self) -> HookRegistry:
@@ -213,7 +224,7 @@ class Trainer:
         plan.check_lasts(train, val, position)
         if self._pause.rows:
             rows.load_state_dict(self._pause.rows)
-        feed = Feed(train, run.ranks, self.device, self._evaluator.move, self._pause.place_in(train, position))
+        feed = Feed(train, run.ranks, self._device, self._evaluator.move, self._pause.place_in(train, position))
         (rates,) = run.optimizers
         window = Window(self._accumulate, rates.optimizer, self._scores.means, run.ranks, feed.sizes_agree)
         updates = run.updates(rates, self._clip_norm)
@@ -227,15 +238,15 @@ class Trainer:
         run.checkpoints.include(loop.state_dict)
         run.state.position.accumulate(self._accumulate)
         if self._pause.random:
-            randomness.restore(self._pause.random, self.device)
-        if not (self.model.training and bare_model(self.model).training):
+            randomness.restore(self._pause.random, self._device)
+        if not (self._model.training and bare_model(self._model).training):
             run.model.train()
         loop.step.discard()
         loop.signals.install()
         try:
             run.begin(
-                model=self.model,
-                device=self.device,
+                model=self._model,
+                device=self._device,
                 max_epochs=loop.plan.max_epochs,
                 max_steps=loop.plan.max_steps,
                 loss_fn=self._objective.loss_fn,
@@ -246,12 +257,15 @@ class Trainer:
             run.checkpoints.save_last()
             loop.signals.check()
         except BaseException:
-            self._pause = loop.pause(randomness.capture(self.device))
+            self._pause = loop.pause(randomness.capture(self._device))
             raise
         else:
             self._pause = loop.pause()
         finally:
             loop.step.discard()
+
+
+_ARGUMENTS = inspect.signature(Trainer).parameters.keys() - {"hooks"}
 
 
 def _passes(feed: Feed, position: Position, evaluator: Evaluator) -> Iterator[Callable[[], Any]]:

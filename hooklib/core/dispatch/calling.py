@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from itertools import combinations
+from types import AsyncGeneratorType, CoroutineType, FunctionType, GeneratorType
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from hooklib.core.directives import TrainingDirective, merge
 from hooklib.core.dispatch.handler import Handler, Role, title
-from hooklib.core.errors import DirectiveConflictError
+from hooklib.core.errors import DirectiveConflictError, warn
 from hooklib.core.events import ScopeOpening, TrainingEvent, brought_up_to_date
 
 Route = tuple[Handler, ...]
+_NEVER_RUN = {GeneratorType: "generator", CoroutineType: "coroutine", AsyncGeneratorType: "generator"}
+_SUSPECT_RESULTS = {FunctionType, type, *_NEVER_RUN}
+_WARNED: WeakSet[Handler] = WeakSet()
 __tracebackhide__ = True
 
 
@@ -24,9 +30,21 @@ class Verdict(NamedTuple):
 
 def route(handlers: Iterable[Handler], kind: type | Role) -> Route:
     """The handlers that an object of this type goes to, or that have this role, in running order."""
-    listening = (handler for handler in handlers if handler.listens_to(kind))
+    listening = [handler for handler in handlers if handler.listens_to(kind)]
     ranked = kind if isinstance(kind, type) and issubclass(kind, TrainingEvent) else TrainingEvent
-    return tuple(sorted(listening, key=lambda handler: handler.routing.priority(ranked)))
+    order = sorted(listening, key=lambda handler: handler.routing.priority(ranked))
+    last = [handler for handler in order if handler.routing.priority(ranked) == math.inf]
+    return tuple(_with_followers_after(last, order))
+
+
+def _with_followers_after(last: list[Handler], order: list[Handler]) -> list[Handler]:
+    """No priority comes after an infinite one, so a hook that `runs_after` such a hook is moved to the end."""
+    followers = [handler for handler in order if handler.routing.runs_after]
+    for _ in followers:  # as often as a chain of them can be long
+        names = {handler.name for handler in last}
+        last = [handler for handler in followers if names.intersection(handler.routing.runs_after) - {handler.name}]
+        order = [handler for handler in order if handler not in last] + last
+    return order
 
 
 def dispatch(route: Route, event: Any, verdicts: list[Verdict]) -> Any:
@@ -124,4 +142,23 @@ def _absorb(result: Any, handler: Handler, event: Any, verdicts: list[Verdict]) 
     elif isinstance(result, list | tuple):
         for item in result:
             event = _absorb(item, handler, event, verdicts)
+    elif type(result) in _SUSPECT_RESULTS:
+        _warn_of_a_slip(result, handler)
     return event
+
+
+def _warn_of_a_slip(result: Any, handler: Handler) -> None:
+    """Other results are ignored, but these show that the hook does not do what its author meant."""
+    if type(result) in _NEVER_RUN:
+        problem = (
+            f"is a {_NEVER_RUN[type(result)]}, which is never run. Write it with def and return, not async or yield."
+        )
+    elif result.__module__ == TrainingDirective.__module__:
+        problem = f"returned {result.__name__} without calling it, so nothing happens. Return {result.__name__}(...)."
+    else:
+        return
+    if isinstance(result, CoroutineType):
+        result.close()  # or Python warns of it again
+    if handler not in _WARNED:
+        _WARNED.add(handler)
+        warn(f"{handler.name} {problem}")

@@ -15,6 +15,7 @@ class Gate:
     """This one is always open, and only counts the calls that pass."""
 
     needs_clock = False
+    reads_steps = False
 
     def __init__(self) -> None:
         self.state: dict[str, Any] = {}  # by its key in a checkpoint, what holds this gate's state

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, ParamSpec, cast
 
 from hooklib.core.directives import save
 from hooklib.core.hooks.hook import Chain, DirectiveHook, HookLike, StaticHook, TrainerHook, Transformer, as_hooks
+from hooklib.core.hooks.pickling import Deferred, named_as, public
 from hooklib.core.hooks.pipe import as_pipe
 from hooklib.core.text.reprs import show
 
@@ -51,11 +53,27 @@ def static_hook_class(cls: Callable[P, Callable[[], Any]]) -> Callable[P, Static
     """
     if not isinstance(cls, type) or not any("__call__" in vars(base) for base in cls.__mro__):
         raise TypeError(f"static_hook_class decorates a class with __call__(self), not {show(cls)}.")
+    return cast(Callable[P, StaticHook], _static_class(cls))
 
+
+@functools.cache
+def _static_class(cls: type) -> type[StaticHook]:
     class Built(StaticHook):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(cls(*args, **kwargs), cls.__name__, kwargs | ({"args": args} if args else {}))
 
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            if named_as(Built) is Built:
+                give_up_name()
+            if named_as(type(self)) is type(self) or type(self) is not Built:
+                return super().__reduce_ex__(protocol)
+            unnamed = Deferred(operator.call, public("static_hook_class"), cls)
+            return operator.call, (Deferred(getattr, unnamed, "__new__"), unnamed), self.__getstate__()
+
+    def give_up_name() -> None:
+        cls.__qualname__ = f"{Built.__qualname__}.__wrapped__"  # where pickle finds the class that is decorated
+
     functools.update_wrapper(Built, cls, updated=())
-    cls.__qualname__ += ".__wrapped__"  # where pickle now finds the original class
-    return cast(Callable[P, StaticHook], Built)
+    if named_as(cls) is not cls:
+        give_up_name()
+    return Built

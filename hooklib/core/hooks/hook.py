@@ -18,8 +18,9 @@ from hooklib.core.directives import TrainingDirective, actions
 from hooklib.core.dispatch.calling import call_as_one
 from hooklib.core.dispatch.gate import UserGate
 from hooklib.core.dispatch.handler import Handler, Role, Routing, Trigger
-from hooklib.core.events import ModelReady, RunCompleted
-from hooklib.core.hooks import signatures, state
+from hooklib.core.errors import warn
+from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent
+from hooklib.core.hooks import declarations, signatures, state
 from hooklib.core.hooks.pickling import Deferred, portable, public
 from hooklib.core.hooks.pipe import Head, Pipe, Stage, as_pipe, through, ungated
 from hooklib.core.hooks.state import GateStates, StateTree
@@ -27,6 +28,11 @@ from hooklib.core.text import html
 from hooklib.core.text.reprs import name_of, show, show_call
 
 HookLike: TypeAlias = object  # a hook, a callable, a directive, or an object with `@on` methods
+_FROM_STAGES = {
+    "trigger": "Pipe it through on(...).",
+    "base_hook_name": "Pipe it through named(...).",
+    "decides": "Set it on the hook before you pipe it.",
+}
 __tracebackhide__ = True
 
 
@@ -37,7 +43,8 @@ class TrainerHook(Head, ABC):
     a loop which cannot obey says so at the start; `()` means that it only watches, and None that it may
     decide anything. A function or method that is annotated `-> None` only watches.
 
-    Its repr is the call that built it, unless you define `__repr__`.
+    Its repr is the call that built it, unless you define `__repr__`. A class can give its hooks a priority,
+    as in `class Logger(TrainerHook, priority={MetricsReported: math.inf})`.
 
     >>> class Count(TrainerHook):
     ...     trigger = (hl.OptimizerStepCompleted,)
@@ -54,6 +61,7 @@ class TrainerHook(Head, ABC):
     _source: str
     _hook_role: Role | None = None
     _hook_metric: str | None = None
+    _hook_priorities: ClassVar[tuple[tuple[type[TrainingEvent], float], ...]] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)  # here, so that a subclass need not call any __init__
@@ -62,7 +70,9 @@ class TrainerHook(Head, ABC):
         self._source = show_call(cls.__name__, *args, **kwargs)
         return self
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, priority: float | Mapping[type[TrainingEvent], float] | None = None) -> None:
+        if priority is not None:
+            cls._hook_priorities += declarations.priorities(priority)
         if cls.__call__ is TrainerHook.__call__ and marked_methods(cls):
             cls.__call__ = _call_marked_methods  # type: ignore[method-assign]
 
@@ -116,6 +126,7 @@ class Hook(TrainerHook):
     """
 
     _arguments: ClassVar[int] = 1
+    _is_a_method = False  # although its function does not call the first parameter `self`
 
     def __init__(
         self,
@@ -128,11 +139,12 @@ class Hook(TrainerHook):
         if isinstance(wrapped, TrainerHook):
             self.base_hook_name = base_hook_name or wrapped.base_hook_name
             self.parameters = {**wrapped.parameters, **(parameters or {})}
-            self.trigger = tuple(wrapped.trigger or self.trigger)
+            self.trigger = declarations.as_tuple(wrapped.trigger or self.trigger)
             source = repr(wrapped)
         else:
             self.base_hook_name = base_hook_name or name_of(wrapped)
             self.parameters = dict(parameters or {})
+            self.trigger = declarations.as_tuple(self.trigger or declarations.trigger_of(wrapped))
             source = name_of(wrapped)
         if type(self) is Hook and signatures.returns_none(wrapped):
             self.decides = ()
@@ -159,6 +171,8 @@ class Hook(TrainerHook):
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name
+        if not _is_several(self) and handlers(self)[0].routing.is_placed:
+            self._is_a_method = signatures.may_be_method_of(contents(self)[-1], owner)
 
     def __get__(self, instance: Any, owner: type | None = None) -> TrainerHook:
         if instance is None or not _lacks_self(self):
@@ -216,14 +230,17 @@ class Piped(Hook):
         self._handlers = through(stages, before)
         names = {handler.name for handler in self._handlers}
         renamed = len(names) == 1 and names != {handler.name for handler in before}
-        self.base_hook_name = names.pop() if renamed else target.base_hook_name
-        self.parameters = toolz.merge(target.parameters, *(one.parameters for one in self._handlers if one.gated))
-        self.__doc__ = target.__doc__
+        vars(self).update(
+            base_hook_name=names.pop() if renamed else target.base_hook_name,
+            parameters=toolz.merge(target.parameters, *(one.parameters for one in self._handlers if one.gated)),
+            __doc__=target.__doc__,
+        )
         if _is_several(target):
-            self._call = functools.partial(call_as_one, self._handlers)
+            self._call: Callable[[Any], Any] = functools.partial(call_as_one, self._handlers)
         else:
-            self._call = self._handlers[0].call  # type: ignore[assignment]
-            self.trigger = self._handlers[0].routing.trigger
+            own = self._handlers[0]
+            self._call = own.call
+            vars(self).update(trigger=own.routing.trigger, decides=own.routing.decides)
 
     def __call__(self, event: Any = None, /) -> Any:
         return self._call(event)
@@ -234,6 +251,29 @@ class Piped(Hook):
         if len(self._stages) == 1:
             return self._target
         return piped(self._target, self._stages[:-1], state.gate_states(self._handlers))
+
+    def __getattr__(self, name: str) -> Any:
+        """The public attributes of what it wraps."""
+        owners = self._owners_of(name)
+        if not owners:
+            raise AttributeError(f"Neither this pipe nor what it wraps has the attribute {name!r}.", name=name)
+        return getattr(owners[0], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FROM_STAGES and "_stages" in vars(self) and value != getattr(self, name):
+            warn(f"Setting {name} on the pipe {self!r} has no effect on a run. {_FROM_STAGES[name]}")
+        is_own = name in vars(self) or hasattr(type(self), name)
+        owners = [] if is_own else self._owners_of(name)
+        if owners:
+            setattr(owners[0], name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _owners_of(self, name: str) -> list[Any]:
+        if name.startswith("_") or "_target" not in vars(self):
+            return []
+        inside = [self._target] if isinstance(self._target, Chain) else contents(self._target)
+        return [owner for owner in inside if hasattr(owner, name)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.call, (Transformer(*self._stages), self._target), state.gate_states(self._handlers)
@@ -386,9 +426,7 @@ def handlers(hook: TrainerHook) -> list[Handler]:
     own = Handler(
         name=name,
         call=hook,
-        routing=Routing(
-            trigger=tuple(hook.trigger), role=hook._hook_role, metric=hook._hook_metric, decides=hook.decides
-        ),
+        routing=_routing_of(hook),
         source=(repr(hook),),
         parameters=hook.parameters,
         state=_state_of(hook),
@@ -400,12 +438,31 @@ def handlers(hook: TrainerHook) -> list[Handler]:
         own = evolve(own, call=hook.wrapped) if only_wraps else own
         return [own, *marked_handlers(hook.wrapped, name), *marked_handlers(hook, name)]
     inner, *methods = handlers(hook.wrapped)
-    own = evolve(own, routing=inner.routing.implying(*hook.trigger), call=inner.call if only_wraps else hook)
+    own = evolve(own, routing=inner.routing.implying(*own.routing.trigger), call=inner.call if only_wraps else hook)
     if _keeps_its_own_state(hook):
         own = evolve(own, gates=inner.gates, gates_in_state=len(inner.gates))
     else:
         own = evolve(own, gates=inner.gates, gates_in_state=inner.gates_in_state, state=inner.state)
     return [own, *methods, *marked_handlers(hook, name)]
+
+
+def _routing_of(hook: TrainerHook) -> Routing:
+    routing = Routing(
+        trigger=declarations.as_tuple(hook.trigger),
+        role=hook._hook_role,
+        metric=hook._hook_metric,
+        priorities=hook._hook_priorities,
+        decides=hook.decides,
+    )
+    if not isinstance(hook, Hook) or _is_single(hook.wrapped):
+        return routing
+    if isinstance(hook.wrapped, TrainerHook):  # several hooks, which route each event among themselves
+        members = handlers(hook.wrapped)
+        kinds = dict.fromkeys(need for member in members for need in member.needs if isinstance(need, type))
+        is_routed = any(member.routing.trigger for member in members) and not routing.is_placed
+        return evolve(routing, trigger=tuple(kinds), optional=True) if is_routed else routing
+    decides = declarations.decides_of(hook.wrapped) if hook.decides is None else hook.decides
+    return evolve(routing.implying(*declarations.trigger_of(hook.wrapped)), decides=decides)
 
 
 def with_fresh_gates(hook: TrainerHook) -> TrainerHook:
@@ -481,7 +538,7 @@ def _is_marked(value: Any) -> bool:
 
 
 def _lacks_self(hook: Hook) -> bool:
-    return not _is_several(hook) and signatures.is_method(contents(hook)[-1])
+    return hook._is_a_method or (not _is_several(hook) and signatures.is_method(contents(hook)[-1]))
 
 
 def _has_only_marked_methods(value: Any) -> bool:
@@ -494,7 +551,9 @@ def _bound(method: Any, instance: Any, name: str | None) -> TrainerHook:
     """A decorated method's pipe, around `instance`'s own method."""
     if isinstance(method, Piped):
         return piped(_bound(method._target, instance, name), method._stages)
-    bound: Hook = type(method)(method.wrapped.__get__(instance), name, method.parameters)
+    function = method.wrapped.__get__(instance)
+    kind = StaticHook if type(method) is Hook and not signatures.accepts(function, 1) else type(method)
+    bound: Hook = kind(function, name, method.parameters)
     if getattr(instance, "decides", None) == ():
         bound.decides = ()
     owner = name or type(instance).__name__

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import pkgutil
 from collections.abc import Callable
+from contextlib import suppress
 from types import MethodType
 from typing import Any
 
@@ -46,9 +47,18 @@ def undecorated(module: str, qualname: str) -> Any:
     return found
 
 
-def _is_decorated(function: Any) -> bool:
+def named_as(value: Any) -> Any:
+    """What pickle would find under the name of this function or class, if anything."""
     try:
-        named = pkgutil.resolve_name(f"{function.__module__}:{function.__qualname__}")
-        return named is not function and undecorated(function.__module__, function.__qualname__) is function
+        return pkgutil.resolve_name(f"{value.__module__}:{value.__qualname__}")
     except (AttributeError, ImportError, ValueError):
-        return False  # a local function: pickle will say so, and deepcopy has no need of its name
+        return None  # a local one: pickle will say so, and deepcopy has no need of its name
+
+
+def _is_decorated(function: Any) -> bool:
+    named = named_as(function)
+    if named is None or named is function:
+        return False
+    with suppress(AttributeError):
+        return undecorated(function.__module__, function.__qualname__) is function
+    return False

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from hooklib.core.hooks.pickling import named_as
 from hooklib.core.text.reprs import name_of
 
 
@@ -49,14 +50,31 @@ def wants_event(function: Callable[..., Any]) -> bool:
         first = next(iter(inspect.signature(function).parameters.values()))
     except (ValueError, StopIteration):
         return True
-    return first.kind is first.VAR_POSITIONAL or first.name.strip("_") in ("event", "e", "ev", "evt", "")
+    return first.kind is first.VAR_POSITIONAL or _is_event(first.name)
 
 
 def is_method(function: Any) -> bool:
-    """Whether this is a function in a class body, which still lacks its `self`."""
-    if not inspect.isfunction(function) or function.__qualname__.split(".")[-2:-1] in ([], ["<locals>"]):
+    """Whether this is a function in a class body, which still lacks its `self`, whatever that is called."""
+    if not _is_in_a_class(function):
         return False
-    return next(iter(inspect.signature(function).parameters), None) == "self"
+    if next(iter(inspect.signature(function).parameters), None) == "self":
+        return True
+    return not accepts(function, 1) and accepts(function, 2) and named_as(function) is not function
+
+
+def may_be_method_of(function: Any, owner: type) -> bool:
+    """Whether the first parameter of a function in this class's body can be its `self`, under another name."""
+    if not _is_in_a_class(function) or function.__qualname__.rpartition(".")[0] != owner.__qualname__:
+        return False
+    return not _is_event(next(iter(inspect.signature(function).parameters), "event"))
+
+
+def _is_in_a_class(function: Any) -> bool:
+    return inspect.isfunction(function) and function.__qualname__.split(".")[-2:-1] not in ([], ["<locals>"])
+
+
+def _is_event(parameter: str) -> bool:
+    return parameter.strip("_") in ("event", "e", "ev", "evt", "")
 
 
 def lacks_parentheses(value: Any) -> bool:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from hooklib.core.errors import warn
 from hooklib.core.hooks import signatures
 from hooklib.core.hooks.state import StateTree
-from hooklib.core.text.reprs import show_call
+from hooklib.core.text.reprs import name_of, show_call
 
 Predicate = Callable[[Any], Any]
 
@@ -104,6 +106,8 @@ def check_predicate(subject: str, condition: Any) -> None:
     if isinstance(condition, type) or signatures.lacks_parentheses(condition):
         raise TypeError(f"{subject} needs a condition. Call it first: {condition.__name__}('val_loss').")
     signatures.expect(condition, 1, subject, "of the event")
+    if inspect.iscoroutinefunction(condition) or inspect.isgeneratorfunction(condition):
+        warn(f"{name_of(condition)} is never run, so in {subject} it always holds. Make it a plain function.")
 
 
 def all_of(*conditions: Predicate) -> Condition:

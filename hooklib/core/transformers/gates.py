@@ -119,6 +119,7 @@ class _Window(Gate):
         super().__init__()
         self._name = name
         self._limits = limits
+        self.reads_steps = "step" in limits
 
     def opens(self, event: Any) -> bool:
         if not isinstance(event, TrainingEvent):

@@ -6,6 +6,7 @@ import functools
 import time
 from collections.abc import Callable
 from typing import Any, Literal
+from weakref import WeakSet
 
 from attrs import asdict, evolve, frozen
 
@@ -13,6 +14,7 @@ from hooklib.core import checks
 from hooklib.core import events as e
 from hooklib.core.dispatch.gate import Gate
 from hooklib.core.dispatch.handler import Handler
+from hooklib.core.errors import warn
 from hooklib.core.hooks.hook import Piped, Transformer, handlers
 from hooklib.core.hooks.pipe import Stage
 from hooklib.core.hooks.state import Memory
@@ -44,6 +46,7 @@ _ARGUMENTS = """
         and calls outside a run.
     final: Whether an epoch hook is also called in the epoch in which a hook stops the run.
 """
+_GATES: WeakSet[_Periodic] = WeakSet()
 __tracebackhide__ = True
 
 
@@ -139,16 +142,21 @@ class CallEvery(Piped):
     def _change(self, **changes: Any) -> None:
         period = _Period(**asdict(self._period()) | changes)
         self._stages = (*self._stages[:-1], period.stage())
-        for handler in handlers(self):
-            if handler.gated and isinstance(gate := handler.gates[-1], _Periodic):
-                gate.period = period
+        own = [gate for one in handlers(self) for gate in one.gates[-1:] if one.gated and isinstance(gate, _Periodic)]
+        earlier = own[0].period if own else period
+        for gate in own:
+            gate.period = period
+        if earlier != period and any(gate.period is earlier for gate in _GATES):
+            warn(f"A run that has {self.base_hook_name} already keeps the old value. There, register the hook anew.")
 
 
 class _Periodic(Gate):
     def __init__(self, period: _Period) -> None:
         super().__init__()
         self.period = period
+        self.reads_steps = period.unit == "step"
         self._memory = self.state["call_every"] = Memory()
+        _GATES.add(self)
 
 
 class _Counter(_Periodic):

@@ -7,9 +7,10 @@ from typing import Any
 
 from attrs import evolve
 
-from hooklib.core import checks
-from hooklib.core.dispatch.handler import Handler
-from hooklib.core.events import ForwardCompleted, TrainingEvent
+from hooklib.core.dispatch.handler import Handler, title
+from hooklib.core.errors import warn
+from hooklib.core.events import BatchPrepared, ForwardCompleted, TrainingEvent
+from hooklib.core.hooks import declarations
 from hooklib.core.hooks.hook import Transformer
 from hooklib.core.hooks.pipe import Stage
 from hooklib.core.text.reprs import given
@@ -28,10 +29,15 @@ def on(*event_types: type[TrainingEvent], optional: bool = False) -> Transformer
     >>> _ = hl.replay([goodbye], {"loss": [1.0]})
     normal_completion
     """
-    _check_events("on", event_types)
+    declarations.check_events("on", event_types)
 
     def apply(handler: Handler) -> list[Handler]:
-        return [handler.rerouted(trigger=tuple(dict.fromkeys(event_types)), role=None, optional=optional)]
+        role = handler.routing.role
+        if role is None:
+            return [handler.rerouted(trigger=tuple(dict.fromkeys(event_types)), optional=optional)]
+        if (role, event_types) != ("wrap_step", (BatchPrepared,)):
+            warn(f"on(...) has no effect on {handler.name}, which runs as {title(role)}. Gate it with when(...).")
+        return [handler.rerouted(optional=optional)]
 
     return Transformer(Stage("on", event_types, given(optional=optional or None), apply))
 
@@ -46,18 +52,18 @@ def priority(n: float | Mapping[type[TrainingEvent], float]) -> Transformer:
     EpochCompleted  repr | priority(-1)
                     print
     """
-    by_event = dict(n) if isinstance(n, Mapping) else {TrainingEvent: n}
-    _check_events("priority", tuple(by_event))
-    pairs = tuple((kind, checks.number("A priority", value, "[-inf, inf]")) for kind, value in by_event.items())
+    pairs = declarations.priorities(n)
 
     def apply(handler: Handler) -> list[Handler]:
         return [handler.rerouted(priorities=handler.routing.priorities + pairs)]
 
-    return Transformer(Stage("priority", (by_event if isinstance(n, Mapping) else n,), {}, apply, reaches_all=True))
+    return Transformer(Stage("priority", (dict(n) if isinstance(n, Mapping) else n,), {}, apply, reaches_all=True))
 
 
 def runs_after(name: str) -> Transformer:
     """Declare that the hook called `name` runs first. A run whose order is otherwise refuses to start.
+
+    It moves nothing, except that it waits for a hook whose priority is infinite, such as a logger.
 
     >>> len(hl.replay([hl.EarlyStopping(), hl.stop() | runs_after("EarlyStopping")], {"loss": [1, 2]}))
     1
@@ -95,11 +101,6 @@ def named(name: str) -> Transformer:
     """
     _check_names("named", name)
     return Transformer(Stage("named", (name,), {}, lambda handler: [evolve(handler, name=name)], reaches_all=True))
-
-
-def _check_events(subject: str, kinds: tuple[Any, ...]) -> None:
-    if not kinds or not all(isinstance(kind, type) and issubclass(kind, TrainingEvent) for kind in kinds):
-        raise TypeError(f"{subject} takes event classes, such as hooklib.EpochStarted, not {kinds!r}.")
 
 
 def _check_names(subject: str, *names: Any) -> None:

@@ -62,7 +62,7 @@ class Host:
             why = self.lacks.get(missing[0], self.advice).replace("EVENT", title(missing[0]))
             raise ValueError(f"{handler.name} needs {title(missing[0])}, which {self.name} never sends: {why}.")
         if len(missing) == len(needs):
-            return False
+            return needs == ("validation",)  # which `evaluating` opens in any loop
         if needs == (e.ModelReady,) and not handler.may_run(_START):
             raise ValueError(
                 f"{' | '.join(handler.source)} can never run: it acts at ModelReady, before the first epoch. "

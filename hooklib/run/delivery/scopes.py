@@ -14,12 +14,14 @@ class Scopes:
 
     def __init__(self) -> None:
         self._open: list[tuple[Scope, ExitStack]] = []
+        self.ever_opened: set[Scope] = set()
 
     def __contains__(self, scope: Scope) -> bool:
         return any(opened == scope for opened, _ in self._open)
 
     def open(self, scope: Scope) -> None:
         self._open.append((scope, ExitStack()))
+        self.ever_opened.add(scope)
 
     def enter(self, scope: Scope, contexts: Iterable[AbstractContextManager[Any]]) -> None:
         """Keep these contexts open as long as the scope is."""

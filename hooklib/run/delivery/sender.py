@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -16,6 +18,7 @@ from hooklib.core.metrics import ExpectedMetrics, as_number, first_present, is_v
 from hooklib.run.delivery.agreement import Agreement
 from hooklib.run.delivery.applying import apply
 from hooklib.run.delivery.host import Host
+from hooklib.run.delivery.lapses import ModeWatch
 from hooklib.run.delivery.scopes import Scopes
 from hooklib.run.rates.optimizers import Optimizers
 from hooklib.run.state.run_state import RunState
@@ -34,13 +37,17 @@ class Sender:
         self.wants = self.table.routes
         self.agreement = Agreement(ranks, state.clock) if ranks.size > 1 else None
         self.access = access
+        self.mode_watch = ModeWatch(access.model)
         self._state = state
         self._optimizers = optimizers
         self._ranks = ranks
         self._scopes = Scopes()
         self._dispatch = self.agreement.dispatch if self.agreement else dispatch
         self.use_host(host)
-        self.update_access(clock=self.agreement.clock if self.agreement else state.clock)
+        self.update_access(
+            clock=self.agreement.clock if self.agreement else state.clock,
+            validating=functools.partial(_validating, weakref.ref(self)),
+        )
 
     def use_host(self, host: Host) -> None:
         self.host = host.limited_by(self._optimizers)
@@ -69,10 +76,21 @@ class Sender:
 
     # Events
 
-    def send(self, kind: type[E], access: TrainingAccess | None = None, /, **payload: Any) -> E:
+    def send(
+        self,
+        kind: type[E],
+        access: TrainingAccess | None = None,
+        verdicts: list[Verdict] | None = None,
+        /,
+        **payload: Any,
+    ) -> E:
         """Build an event, call its hooks, carry out their directives, and return it as they left it."""
-        verdicts: list[Verdict] = []
+        verdicts = [] if verdicts is None else verdicts
+        model = self.mode_watch.model
+        was_training = model.training
         event: E = self._dispatch(self.wants[kind], kind(access or self.access, self.identity(), **payload), verdicts)
+        if was_training and not model.training:
+            self.mode_watch.note_switch(kind, self.wants[kind])
         if verdicts:
             self.carry_out(verdicts, kind)
         return event
@@ -80,9 +98,8 @@ class Sender:
     def emit(self, kind: type[E], payload: Mapping[str, Any]) -> tuple[E, list[Verdict]]:
         """The same for an event of any class, from a loop that also wants to know the directives."""
         verdicts: list[Verdict] = []
-        event = self._dispatch(self.table.route(kind), kind(self.access, self.identity(), **payload), verdicts)
-        self.carry_out(verdicts, kind)
-        return event, verdicts
+        self.table.route(kind)
+        return self.send(kind, None, verdicts, **payload), verdicts
 
     def inform(self, kind: type[E], route: Route) -> E:
         """Send an event of set-up to these handlers. The ranks do not meet for it."""
@@ -127,6 +144,9 @@ class Sender:
     def is_open(self, scope: e.Scope) -> bool:
         return scope in self._scopes
 
+    def has_opened(self, scope: e.Scope) -> bool:
+        return scope in self._scopes.ever_opened
+
     def open_scope(self, scope: e.Scope) -> None:
         self._scopes.open(scope)
         self.enter_contexts(scope, self.table.contexts[scope])
@@ -149,6 +169,12 @@ class Sender:
             self.close_scope(scope, error)
             raise
         self.close_scope(scope)
+
+
+def _validating(reference: weakref.ref[Sender]) -> AbstractContextManager[None]:
+    """Held weakly, since the sender holds the access, and a cycle would keep the model alive."""
+    sender = reference()
+    return nullcontext() if sender is None or sender.is_open("validation") else sender.scope("validation")
 
 
 def _losses(values: Mapping[str, float]) -> dict[str, Any]:

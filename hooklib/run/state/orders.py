@@ -19,6 +19,7 @@ class Orders:
     defer: bool = False
     end_epoch: bool = False
     saves: list[str | None] = field(factory=list)
+    skipper: str = ""  # the hook that last skipped an update or a batch, for a warning. It is not stored.
 
     # These two sum up the others, so that a step which has no order looks at nothing else.
     concern_update: bool = field(init=False)
@@ -45,6 +46,8 @@ class Orders:
             self.clipper = hook
         if directive.skip_optimizer_step:
             self.skip_reason = self.skip_reason or directive.reason or f"skipped by {hook}"
+        if directive.skip_optimizer_step or directive.skip_batch:
+            self.skipper = hook
         self.skip_scheduler |= directive.skip_scheduler_step
         self.skip_batch |= directive.skip_batch
         self.defer |= directive.defer_step

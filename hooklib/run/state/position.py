@@ -1,9 +1,8 @@
-"""The run's counters and its clock."""
+"""The run's counters."""
 
 from __future__ import annotations
 
 import enum
-import time
 
 from attrs import define
 
@@ -81,14 +80,3 @@ class Position:
 
     def row_added(self, mid_epoch: bool) -> None:
         self.reported = not mid_epoch
-
-
-class Stopwatch:
-    def __init__(self) -> None:
-        self.set(0.0)
-
-    def __call__(self) -> float:
-        return time.monotonic() - self._origin
-
-    def set(self, seconds: float) -> None:
-        self._origin = time.monotonic() - seconds

@@ -11,8 +11,9 @@ from attrs import evolve, fields
 from hooklib.core.metrics import ExpectedMetrics, Metrics, is_bookkeeping
 from hooklib.run.history.history import History
 from hooklib.run.history.journal import Journal
+from hooklib.run.state.clock import Stopwatch
 from hooklib.run.state.orders import Orders
-from hooklib.run.state.position import Position, Stopwatch
+from hooklib.run.state.position import Position
 
 
 class RunState:

@@ -11,6 +11,7 @@ from hooklib.backend.replicas import Replicas
 from hooklib.backend.wrappers import is_module
 from hooklib.core.access import TrainingAccess
 from hooklib.core.events import GradientsClipped, GradientsUnscaled, OptimizerStepCompleted, OptimizerStepStarting
+from hooklib.run.delivery.lapses import SkipStreak
 from hooklib.run.delivery.sender import Sender
 from hooklib.run.rates.rates import Rates
 from hooklib.run.state.run_state import RunState
@@ -46,6 +47,8 @@ class Updates:
         self._replicas = replicas
         self._clip_norm = clip_norm
         self._counts_steps = rates.optimizer is sender.access.optimizer
+        self._mode_watch = sender.mode_watch
+        self._skips = SkipStreak("updates")
         self._model_order: dict[Any, int] = {}
 
     def prepare(self, guard: bool = False, overflowed: bool = False) -> bool:
@@ -54,6 +57,8 @@ class Updates:
         if self._counts_steps:
             self._position.attempted()
         self.dropped_non_finite = False
+        if self._mode_watch.suspicion:
+            self._mode_watch.check()
         if (
             guard
             or self._clip_norm is not None
@@ -115,12 +120,19 @@ class Updates:
             event = self._sender.send(OptimizerStepStarting, self._access(), **payload)
             skipped = event.skip_optimizer_step and reason is None  # through a changed copy
         skipped = skipped or self._orders.skip_reason is not None
+        if skipped and self._counts_steps:
+            self._skips.add(self._position.attempts, self._skipper())
         finite = are_finite() if guard or skipped else True
         self.dropped_non_finite = skipped and not finite
         self._orders.update_done()
         if skipped or not finite:
             gradients.drop_gradients(parameters)
         return finite and not skipped
+
+    def _skipper(self) -> str:
+        if self._orders.skip_reason is not None:
+            return self._orders.skipper
+        return " or ".join(handler.name for handler in self._wants[OptimizerStepStarting])
 
     def _access(self) -> TrainingAccess:
         """Of several optimizers, each sends its events with itself as `event.optimizer`."""
