@@ -111,7 +111,8 @@ BUILT_IN_HOOKS = [
     *PACKAGE.glob("reporting/*.py"),
     PACKAGE / "adapters" / "optuna.py",
 ]
-SHARED = r"hooklib\.(core\.(checks|errors|metrics|text)|algorithms|monitors|reporting)\b"  # wording, and one another
+# Checks, names and wording, and one another:
+SHARED = r"hooklib\.(core\.(checks|errors|metrics|metric_names|text)|algorithms|monitors|reporting)\b"
 INHERITED = [*dir(hl.TrainerHook), *hl.TrainerHook.__annotations__]
 
 

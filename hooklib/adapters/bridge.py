@@ -13,7 +13,8 @@ from hooklib.core import checks
 from hooklib.core.errors import warn
 from hooklib.core.events import BatchCompleted
 from hooklib.core.hooks.hook import HookLike
-from hooklib.core.metrics import ExpectedMetrics, is_bookkeeping
+from hooklib.core.metric_names import is_bookkeeping
+from hooklib.core.metrics import ExpectedMetrics
 from hooklib.run.delivery.host import Host, Lacks
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.rates.optimizers import Optimizers
@@ -178,6 +179,15 @@ class Bridge:
         self._validated |= dict.fromkeys(new, moment)
         self.hold(new)
         return True
+
+    def add_side_row(self, values: Mapping[str, Any]) -> None:
+        """A row of its own, for an evaluation on training or test data."""
+        if self.is_running and not self.is_starting:
+            held = self._held
+            self._held = {}
+            self.hold(values)
+            self.add_row(mid_epoch=self.in_epoch, names_complete=False)
+            self._held = held
 
     def comes_from_validation(self, name: str) -> bool:
         return name in self._validated

@@ -10,7 +10,7 @@ from hooklib.adapters.bridge import ADVICE, STATE_KEY, Bridge, Host, Saver
 from hooklib.backend.wrappers import is_a
 from hooklib.core import events as e
 from hooklib.core.errors import require, warn
-from hooklib.core.metrics import is_validation
+from hooklib.core.metric_names import VALIDATION_PREFIXES
 from hooklib.run.run import Run
 
 __all__ = ["attach_engine"]
@@ -139,7 +139,8 @@ class _Link:
         self._steer(may_save=self._is_mid_epoch())
 
     def _end_validation(self, evaluator: Any) -> None:
-        values = {name if is_validation(name) else f"val_{name}": v for name, v in evaluator.state.metrics.items()}
+        metrics = evaluator.state.metrics
+        values = {name if name.startswith(VALIDATION_PREFIXES) else f"val_{name}": metrics[name] for name in metrics}
         state = self._trainer.state
         if self.bridge.close_validation(values, state.iteration):
             self._hold_training_values()

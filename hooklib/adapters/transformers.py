@@ -10,6 +10,7 @@ from hooklib.adapters.bridge import ADVICE, STATE_KEY, Bridge, HasRun, Host, Lac
 from hooklib.backend.wrappers import bare_optimizer, bare_scheduler, is_a
 from hooklib.core import events as e
 from hooklib.core.errors import require, warn
+from hooklib.core.metric_names import read
 from hooklib.core.registry import as_registry
 
 if TYPE_CHECKING:
@@ -91,16 +92,22 @@ class HooksCallback(HasRun, TrainerCallback):
                 self._steer(control)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
-        if self._latest and self._bridge.is_running:
-            kept = {name: value for name, value in metrics.items() if not name.endswith(_TIMINGS) and name != "epoch"}
-            values = {f"val_{name.removeprefix('eval_')}": value for name, value in kept.items()}
-            only_set = "eval_runtime" in metrics  # of several, each has a call of its own, and the last is unmarked
-            if self._bridge.close_validation(values, state.global_step):
-                self._bridge.add_row(mid_epoch=_is_mid_epoch(state), names_complete=only_set)
-                self._ending &= only_set
-                self._steer(control)
-                if not only_set:
-                    self._bridge.open_validation()
+        if not self._latest or not self._bridge.is_running:
+            return
+        kept = {name: value for name, value in metrics.items() if not name.endswith(_TIMINGS) and name != "epoch"}
+        prefix = next((name for name in metrics if name.endswith("_runtime")), "")
+        if read(prefix).split in ("train", "test"):
+            self._bridge.add_side_row(kept)
+            control.should_training_stop |= self._bridge.should_stop
+            return
+        values = {f"val_{name.removeprefix('eval_')}": value for name, value in kept.items()}
+        only_set = "eval_runtime" in metrics  # of several, each has a call of its own, and the last is unmarked
+        if self._bridge.close_validation(values, state.global_step):
+            self._bridge.add_row(mid_epoch=_is_mid_epoch(state), names_complete=only_set)
+            self._ending &= only_set
+            self._steer(control)
+            if not only_set:
+                self._bridge.open_validation()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._bridge.leave_validation()

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Self, TypedDict, Unpack
 
 from hooklib.core import checks
+from hooklib.core.errors import MetricNotFoundError, warn
 from hooklib.core.events import MetricsKnown
 from hooklib.core.text.docs import also_takes
 from hooklib.core.text.reprs import given, show_call
@@ -50,8 +51,15 @@ class Improved(Condition):
 
     @on(MetricsKnown)
     def check_name(self, event: MetricsKnown) -> None:
-        if self.monitor.extractor.monitor is None:
-            self.monitor.extractor.require_name(event)
+        extractor = self.monitor.extractor
+        if extractor.monitor is not None:
+            return
+        try:
+            extractor.require_name(event)
+        except MetricNotFoundError as error:
+            if extractor.wanted is not None or not event.metrics or event.access.is_replay:
+                raise
+            warn(f"{error} Until then it waits for another.")  # a loop may well report its clock first
 
     def state_dict(self) -> dict[str, Any]:
         return {"monitor": self.monitor.state_dict()}

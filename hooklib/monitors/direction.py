@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any, Literal
 
 from hooklib.core import checks
+from hooklib.monitors.vocabulary import Direction
 
-Direction = Literal["higher", "lower"]
 BestIs = Literal["auto", "higher", "lower"]
 Mode = Literal["min", "max"]
-
-_LOWER = "loss losses error errors err perplexity ppl mse rmse mae mape nll wer cer fid entropy bpc bpb regret"
-_HIGHER = (
-    "accuracy acc f1 fbeta auc auroc auprc recall precision iou miou dice bleu rouge map ndcg mrr r2 psnr ssim "
-    "reward mcc kappa specificity sensitivity jaccard"
-)
-_WORDS: dict[str, Direction] = {**dict.fromkeys(_LOWER.split(), "lower"), **dict.fromkeys(_HIGHER.split(), "higher")}
 
 
 def stated(best_is: BestIs, mode: Mode | None) -> Direction | None:
@@ -33,12 +25,6 @@ def stated(best_is: BestIs, mode: Mode | None) -> Direction | None:
 
 def of_object(metric: Any) -> Direction | None:
     higher = getattr(metric, "higher_is_better", None)
-    return None if higher is None else "higher" if higher else "lower"
-
-
-def of_name(name: str) -> Direction | None:
-    """The direction of the last well-known word in `name`."""
-    name = re.sub(r"^(val|eval|train)(?=loss|acc)", "", name)
-    words = [word.lower() for word in re.findall(r"(?:[A-Z]+(?![a-z])|[A-Z]?[a-z]+)\d*", name)]
-    known = [_WORDS.get(word) or _WORDS.get(word.rstrip("0123456789")) for word in words]
-    return next(filter(None, reversed(known)), None)
+    if higher is None:
+        return None
+    return "higher" if higher else "lower"

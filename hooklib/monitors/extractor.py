@@ -2,36 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from hooklib.core.errors import MetricNotFoundError
+from hooklib.core.errors import MetricNotFoundError, warn
 from hooklib.core.events import MetricsReported
-from hooklib.core.metrics import ExpectedMetrics, Metrics, first_present, is_validation, not_reported, validation_names
+from hooklib.core.metric_names import is_validation
+from hooklib.core.metrics import ExpectedMetrics, Metrics, not_reported
 from hooklib.core.text.docs import also_takes
 from hooklib.core.text.reprs import name_of
 from hooklib.monitors import direction
-from hooklib.monitors.direction import Direction
+from hooklib.monitors.choice import find_metric, passed_over
+from hooklib.monitors.vocabulary import Direction, direction_of
 
 METRIC_ARGUMENTS = """
     metric: The name of the metric to watch, or a metric object. By default, the validation loss.
     monitor: That name under Keras's keyword, or an object whose `computed_metrics` are read instead.
 """
 _NOTHING_EXPECTED = ExpectedMetrics()
-
-
-def find_metric(
-    wanted: str | None, names: Collection[str], expected: ExpectedMetrics = _NOTHING_EXPECTED
-) -> str | None:
-    """The exact name, else a validation one, else a training one. None asks for the loss, else the first."""
-    if wanted is not None:
-        fallback = [] if is_validation(wanted) or expected.awaits_validation else [f"train_{wanted}"]
-        return first_present([wanted, *validation_names(wanted), *fallback], names, expected.loose)
-    validation = [name for name in names if is_validation(name)]
-    losses = [*validation_names("loss"), *(name for name in validation if "loss" in name)]
-    if expected.awaits_validation:
-        return first_present(losses, names, expected.loose)
-    return first_present([*losses, "loss", "train_loss", *names], names, expected.loose)
 
 
 @also_takes(METRIC_ARGUMENTS)
@@ -43,6 +32,8 @@ class MetricExtractor:
     >>> extractor.extract_metric_value(event), extractor.metric_name, extractor.get_metric_best_is()
     (0.8, 'val_accuracy', 'higher')
     """
+
+    checked_row = 0  # the number of the last row whose value has been judged. Only later names can take over.
 
     def __init__(self, metric: Any = None, monitor: Any = None) -> None:
         if isinstance(monitor, str):
@@ -77,13 +68,14 @@ class MetricExtractor:
 
     def get_metric_best_is(self) -> Direction | None:
         """The direction that the metric object or its name gives, if any."""
-        return direction.of_object(self.metric) or self._declared or direction.of_name(self.metric_name or "")
+        return direction.of_object(self.metric) or self._declared or direction_of(self.metric_name or "")
 
     def reset(self) -> None:
         """Forget the name that was found."""
         self.found: str | None = None
         self._declared: Direction | None = None
         self._searched: object = None
+        self.checked_row = 0
 
     def latest_values(self, event: Any) -> Mapping[str, Any]:
         """The latest value of each metric at `event`."""
@@ -96,19 +88,27 @@ class MetricExtractor:
         return latest
 
     def find_name(self, event: Any) -> str | None:
-        """The metric's name among those known at `event`. It can only change from training to validation."""
+        """The metric's name among those known at `event`.
+
+        Once found, it gives way only to a name that is new: the exact one, or a validation one for a training one.
+        """
         values = self.latest_values(event)
         expected = values.expected if isinstance(values, Metrics) else _NOTHING_EXPECTED
-        if (self.found and is_validation(self.found)) or self._searched == (len(values), expected):
+        if self._searched == (len(values), expected):
             return self.found
         self._searched = (len(values), expected) if isinstance(values, Metrics) else None
-        by_object = [name for name, source in expected.objects.items() if source is self.metric]
-        names = dict.fromkeys([*values, *expected.names])
-        found = find_metric(by_object[0] if by_object else self.wanted, names, expected)
-        if found and (self.found is None or is_validation(found)):
-            self.found = found
-            sources = [source for name, source in expected.objects.items() if found.endswith(f"_{name}")]
-            self._declared = direction.of_object(sources[0]) if sources else None
+        names = self._candidates(values, expected)
+        best = self._best_among(names, expected, getattr(getattr(event, "access", None), "loss_fn", None))
+        if best and best != self.found and self._gives_way_to(best):
+            self.found = best
+            if self.wanted is None and (test := passed_over(best, names)):
+                warn(
+                    f"{self.subject} watches {best}, and not {test}: a test metric never stands in for validation. "
+                    "Name the one that you mean."
+                )
+        if self.found:
+            own = [name for name in expected.objects if self.found.endswith(f"_{name}")]
+            self._declared = direction.of_object(expected.objects[max(own, key=len)]) if own else None
         return self.found
 
     def require_name(self, event: Any) -> str:
@@ -117,6 +117,29 @@ class MetricExtractor:
             return found
         values = self.latest_values(event)
         names = dict.fromkeys([*values, *(values.expected.names if isinstance(values, Metrics) else ())])
-        if self.wanted is None:
+        if self.wanted is not None:
+            raise not_reported(f"{self.subject} watches", self.wanted, names)
+        if not names:
             raise MetricNotFoundError(f"{self.subject} has nothing to watch: no metric is reported.")
-        raise not_reported(f"{self.subject} watches", self.wanted, names)
+        raise MetricNotFoundError(
+            f"{self.subject} has nothing to watch: it takes {', '.join(names)} for clocks, counters or rates. "
+            "Name the metric that you mean."
+        )
+
+    def _candidates(self, values: Mapping[str, Any], expected: ExpectedMetrics) -> list[str]:
+        """A resumed monitor keeps its metric, so the names that it had seen and left aside are not among them."""
+        first_rows = values.first_rows if isinstance(values, Metrics) else {}
+        names = dict.fromkeys([*values, *expected.names])
+        return [name for name in names if name == self.found or first_rows.get(name, math.inf) > self.checked_row]
+
+    def _best_among(self, names: Collection[str], expected: ExpectedMetrics, loss_fn: Any) -> str | None:
+        own = [name for name, source in expected.objects.items() if source is self.metric]
+        if not own and self.metric is not None and self.metric is loss_fn:
+            own = ["loss"]
+        if own and f"val_{own[0]}" not in names:  # with named validation sets, it is the first set's
+            in_sets = [name for name in names if name.startswith("val_") and name.endswith(f"_{own[0]}")]
+            own = in_sets or own
+        return find_metric(own[0] if own else self.wanted, names, expected.awaits_validation)
+
+    def _gives_way_to(self, name: str) -> bool:
+        return self.found is None or name == self.wanted or (is_validation(name) and not is_validation(self.found))

@@ -12,9 +12,10 @@ from hooklib.core.events import MetricsReported
 from hooklib.core.metrics import Metrics
 from hooklib.core.text.docs import also_takes
 from hooklib.monitors import direction
-from hooklib.monitors.direction import BestIs, Direction, Mode
+from hooklib.monitors.direction import BestIs, Mode
 from hooklib.monitors.extractor import METRIC_ARGUMENTS, MetricExtractor
 from hooklib.monitors.filters import Filter, get_last
+from hooklib.monitors.vocabulary import Direction
 
 JUDGING_ARGUMENTS = (
     METRIC_ARGUMENTS
@@ -51,6 +52,7 @@ class MetricMonitor:
 
     history: list[float]
     _finite: list[float]
+    _watched: str | None = None  # the name that the history belongs to
 
     def __init__(
         self,
@@ -85,7 +87,7 @@ class MetricMonitor:
 
     def record_metric_value(self, event: Any) -> bool:
         """Check the metric, if `event` brings a new value of it. Returns whether it did."""
-        before = self.extractor.found
+        before = self._watched or self.extractor.found
         values = self.extractor.latest_values(event)
         in_run = isinstance(values, Metrics)  # a run says itself when the names are all known
         name = self.extractor.find_name(event) if in_run else self.extractor.require_name(event)
@@ -94,6 +96,8 @@ class MetricMonitor:
             self._forget()
         if name is None or not self._is_new(name, values, event):
             return False
+        self._watched = name
+        self.extractor.checked_row = self._stamp
         self._check(float(values[name]), getattr(event, "epoch", 0))
         return True
 
@@ -131,18 +135,21 @@ class MetricMonitor:
     def state_dict(self) -> dict[str, Any]:
         """The values so far and the counts, as plain data."""
         saved = {name.lstrip("_"): getattr(self, name) for name in _SAVED}
-        return {"metric_name": self.extractor.found, "history": list(self.history), **saved}
+        return {"metric_name": self._watched or self.extractor.found, "history": list(self.history), **saved}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over a `state` that `state_dict` gave."""
         self.reset()
         vars(self).update({name: state[name.lstrip("_")] for name in _SAVED})
         self.extractor.found = state["metric_name"]
+        self.extractor.checked_row = self._stamp
         self.history = list(state["history"])
+        self._watched = self.extractor.found if self.history else None
         self._finite = list(filter(math.isfinite, self.history))
 
     def _forget(self) -> None:
         self.history = []
+        self._watched = None
         self.best_value: float | None = None
         self.best_epoch: int | None = None
         self.filtered_value: float | None = None

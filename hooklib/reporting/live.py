@@ -13,7 +13,8 @@ from hooklib.core import checks
 from hooklib.core.errors import require, warn
 from hooklib.core.events import MetricsKnown, ModelReady, RunCompleted, TrainingEvent
 from hooklib.core.transformers.routing import on
-from hooklib.monitors.extractor import MetricExtractor, find_metric
+from hooklib.monitors.choice import find_metric
+from hooklib.monitors.extractor import MetricExtractor
 from hooklib.reporting import plots
 from hooklib.reporting.reporter import LiveOutput, Reporter, in_notebook
 

@@ -7,9 +7,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from hooklib.core.errors import require
-from hooklib.core.metrics import is_bookkeeping, is_validation, not_reported
-from hooklib.monitors.direction import of_name
-from hooklib.monitors.extractor import find_metric
+from hooklib.core.metric_names import is_bookkeeping, is_validation
+from hooklib.core.metrics import not_reported
+from hooklib.monitors.choice import find_metric
+from hooklib.monitors.vocabulary import direction_of
 from hooklib.reporting.views import Record, columns
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ def _chosen(history: Record, metrics: Sequence[str]) -> list[str]:
     return (
         chosen
         or [name for name in known if "loss" in name.lower()]
-        or [name for name in known if of_name(name)]
+        or [name for name in known if direction_of(name)]
         or known
     )
 

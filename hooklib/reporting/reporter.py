@@ -9,7 +9,8 @@ from typing import Any
 
 from hooklib.core.events import MetricsReported, TrainingEvent
 from hooklib.core.hooks.hook import TrainerHook
-from hooklib.core.metrics import as_number, is_bookkeeping
+from hooklib.core.metric_names import is_bookkeeping
+from hooklib.core.metrics import as_number
 
 
 class Reporter(TrainerHook, priority={MetricsReported: math.inf}):

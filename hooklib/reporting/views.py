@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from hooklib.core.metrics import is_bookkeeping
+from hooklib.core.metric_names import is_bookkeeping
 from hooklib.core.text import html
 
 _HEAD = 5

@@ -12,10 +12,12 @@ from hooklib.backend.ranks import Ranks
 from hooklib.core import checks
 from hooklib.core import events as e
 from hooklib.core.hooks.hook import HookLike, TrainerHook, as_hooks
-from hooklib.core.metrics import ExpectedMetrics, is_bookkeeping
+from hooklib.core.metric_names import is_bookkeeping
+from hooklib.core.metrics import ExpectedMetrics
 from hooklib.reporting.logs import records
 from hooklib.run.delivery.host import Host
-from hooklib.run.history.history import History, Row
+from hooklib.run.history import files
+from hooklib.run.history.history import History, Row, load_history
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.rates.optimizers import Optimizers
 from hooklib.schedules import Constant
@@ -51,24 +53,31 @@ def replay(hooks: HookLike, source: Any, *, lr: float = 1.0) -> History:
     {2: 4, 3: 8}
     """
     checks.number("replay's lr", lr)
-    from_file = isinstance(source, str | os.PathLike)
-    recorded = History.load(source) if from_file else source
-    rows = recorded.rows if isinstance(recorded, History) else records.from_memory(recorded)
-    if from_file:
-        rows = records.with_plain_names(rows)
+    recorded, is_own = _recorded(source)
+    rows = recorded.rows
     if not rows:
         raise ValueError("There is nothing to replay: the source has no rows with numbers.")
     names = dict.fromkeys(name for row in rows for name in row)
     groups = [name.removeprefix("lr/") for name in names if name.startswith("lr/")] or ["0"]
     optimizers = Optimizers(_StandIn(dict.fromkeys(groups, lr)), Constant(), "epoch", hosted=False)
     run = Lifecycle(_copies(hooks), HOST, optimizers, Ranks())
-    run.sender.expect(ExpectedMetrics(tuple(name for name in names if not is_bookkeeping(name)), loose=from_file))
+    run.sender.expect(ExpectedMetrics(tuple(name for name in names if not is_bookkeeping(name))))
     with run.finishing():
         run.begin(max_epochs=max(row["epoch"] for row in rows), is_replay=True, counts_steps=False)
         run.roster.check_metrics()
-        _play(run, rows, from_start=isinstance(source, History))
+        _play(run, rows, from_start=is_own)
     _note_changed_rates(run.state.history, recorded)
     return run.state.history
+
+
+def _recorded(source: Any) -> tuple[History, bool]:
+    """The source as a history, and whether hooklib recorded it."""
+    if isinstance(source, History):
+        return source, True
+    if not isinstance(source, str | os.PathLike):
+        return History(records.from_memory(source)), False
+    history, is_own = files.load(source, load_history)
+    return history if is_own else History(records.with_plain_names(history.rows)), is_own
 
 
 def _play(run: Lifecycle, rows: Iterable[Row], from_start: bool) -> None:
@@ -102,8 +111,8 @@ def _copies(hooks: HookLike) -> list[TrainerHook]:
         raise
 
 
-def _note_changed_rates(result: History, recorded: Any) -> None:
-    happened = {(d.epoch, d.step, d.directive) for d in recorded.decisions} if isinstance(recorded, History) else set()
+def _note_changed_rates(result: History, recorded: History) -> None:
+    happened = {(d.epoch, d.step, d.directive) for d in recorded.decisions}
     last = result.rows[-1] if result.rows else {"epoch": 0, "step": 0}
     for decision in result.decisions:
         directive = decision.directive

@@ -13,7 +13,8 @@ from hooklib.core.directives import TrainingDirective
 from hooklib.core.dispatch.calling import merged
 from hooklib.core.dispatch.handler import Need, title
 from hooklib.core.errors import warn
-from hooklib.core.metrics import as_number, is_validation
+from hooklib.core.metric_names import is_validation
+from hooklib.core.metrics import as_number
 from hooklib.core.registry import HookRegistry
 from hooklib.run.history.history import History
 from hooklib.run.lifecycle import Lifecycle

@@ -1,3 +1,4 @@
+import copy
 import pickle
 import threading
 
@@ -77,6 +78,27 @@ def test_transformers_with_several_evaluation_sets():
     sets = {name: [{"inputs": torch.ones(1), "labels": 0}] for name in "ab"}
     history = in_transformers(Job([hl.EarlyStopping("eval_b_loss", patience=1)], VALUES, 6), eval_dataset=sets)
     assert history["val_a_loss"] == history["val_b_loss"] == VALUES[:3]
+
+
+@pytest.mark.parametrize("prefix", ["train", "test"])
+def test_transformers_evaluation_of_other_data_is_no_validation(prefix, monkeypatch):
+    class AlsoOtherData(transformers.TrainerCallback):
+        def on_epoch_end(self, args, state, control, **_):
+            before = copy.copy(control)
+            hosts[0].evaluate(hosts[0].train_dataset, metric_key_prefix=prefix)
+            return before
+
+    def train(self, **options):
+        hosts.append(self)
+        self.add_callback(AlsoOtherData())
+        return original(self, **options)
+
+    hosts, original = [], transformers.Trainer.train
+    monkeypatch.setattr(transformers.Trainer, "train", train)
+    history = in_transformers(Job([hook := hl.EarlyStopping()], VALUES, 3), logging_strategy="no")
+    assert (hook.monitor.metric_name, hook.monitor.history) == ("val_loss", VALUES[:3])
+    assert history.columns == ["epoch", "step", f"{prefix}_loss", "val_loss", "lr"]
+    assert history[f"val_{prefix}_loss"] == VALUES[:3]  # as a program of 0.1.0 asks for it
 
 
 def test_a_checkpoint_from_before_the_callback_was_added_draws_a_warning():

@@ -128,7 +128,7 @@ def test_monitor_is_a_name_or_an_object_to_read():
         ("top5_acc", "higher"),
         ("val_MulticlassF1Score", "higher"),
         ("accuracy_error", "lower"),
-        ("loss_auc", "higher"),
+        ("loss_auc", "lower"),
         ("glossary", None),
     ],
 )

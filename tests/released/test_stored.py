@@ -35,6 +35,10 @@ CORRECTED = {
     "hooks/final call": {"/repr": "chain(note | call_every(9), stop('enough') | after(epoch=2))"},
     "hooks/around": {"/repr": "chain(around('run', bracket), around('epoch', bracket) | call_every(2))"},
     "hooks/freezing": {"/repr": "chain(freeze('0.*', '4.bias'), unfreeze('0') | after(epoch=2) | once())"},
+    "hooks/Distill": {  # it now watches how the student is called
+        "/listing": "ModelReady       Distill\naround('batch')  Distill\n"
+        "LossComputed     Distill(Sequential(...), 3.0, 0.25)"
+    },
     "counting/chain": {"/0": "chain(stop('a') | call_every(2), stop('b') | call_every(3)) | Counted"},
 }
 

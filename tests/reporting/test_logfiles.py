@@ -1,6 +1,10 @@
+import csv
+import io
+import json
 import math
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import hooklib as hl
@@ -112,3 +116,92 @@ def test_a_file_past_the_limit_is_refused_unread():
         file.truncate(2**33)
     with pytest.raises(ValueError, match="larger than 512 MiB"):
         hl.replay([], "huge.csv")
+
+
+LOSSES = [2.302, 1.875, 1.512]
+TEXTS = {
+    "gpus": ["0,1"] * 3,
+    "devices": ["0,1", "2,3", "0"],
+    "lists": ["0,1,2", "0,1", "0,1,2,3"],
+    "note": ['a, b; "c"', "3,5", "two\nlines"],
+    "run": ["#1", "#2", "#3"],
+    "commit": ["1a2b3c4", "1234567", "e5e5e5e"],
+    "date": ["01.02.2026", "02.02.2026", "03.02.2026"],
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*taken for text")
+@pytest.mark.parametrize("name", TEXTS)
+@pytest.mark.parametrize(("delimiter", "mark"), [(",", "."), (";", "."), ("\t", "."), (";", ","), ("\t", ",")])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_column_of_text_changes_no_number(name, delimiter, mark, quoting):
+    writer = csv.writer(text := io.StringIO(), delimiter=delimiter, quoting=quoting)
+    writer.writerow([name, "epoch", "val_loss", "lr"])
+    for epoch, (cell, loss) in enumerate(zip(TEXTS[name], LOSSES, strict=True), start=1):
+        rate = "0,01" if mark == "," else ""  # without it, 2,302 may well be 2302
+        writer.writerow([cell, epoch, str(loss).replace(".", mark), rate])
+    assert replayed(text.getvalue())["val_loss"] == LOSSES
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_nor_does_it_in_json_lines(name):
+    lines = [json.dumps({name: cell, "val_loss": loss}) for cell, loss in zip(TEXTS[name], LOSSES, strict=True)]
+    with pytest.warns(hl.HooklibWarning, match=f"column '{name}'.*taken for text"):
+        history = replayed("\n".join(lines))
+    assert (history["val_loss"], name in history) == (LOSSES, False)
+
+
+def test_thousands_stay_thousands_beside_a_column_of_decimals():
+    history = replayed("step;reward;temperature\n1.000;1.200;0,5\n2.000;1.350;0,25\n", "reward")
+    assert (history["step"], history["reward"], history["temperature"]) == ([1000, 2000], [1200, 1350], [0.5, 0.25])
+
+
+@pytest.mark.parametrize("path", ["own.csv", "own.json", "logged.csv"])
+def test_our_own_files_come_back_as_they_were_saved(path):
+    run = hl.attach([hl.CSVLogger("logged.csv")])
+    for epoch in run.epochs(2):
+        run.report({"steps": 200, "0": 0.5, "val_mAP": epoch, " Val Loss ": 2.302})
+        run.report({"Epoch": 7, "val_map": math.inf, "=a,b": 1e-30})
+    run.history.save("own.csv"), run.history.save("own.json")
+    assert hl.History.load(path).rows == run.history.rows
+    assert hl.replay([], path).rows == hl.replay([], run.history).rows
+
+
+def test_in_any_log_steps_beside_step_is_a_metric():
+    assert hl.replay([], [{"step": 5, "steps": 200}]).rows[0] == {"epoch": 1, "step": 5, "steps": 200, "lr": 1}
+
+
+def as_lines(rows):
+    return "\n".join(map(json.dumps, rows))
+
+
+def test_mmengines_validation_belongs_to_the_epoch_before():
+    rows = []
+    for epoch, top1 in enumerate([50, 80, 70, 70], start=1):
+        rows += [{"loss": 1, "epoch": epoch, "step": 10 * epoch}, {"accuracy/top1": top1, "step": epoch}]
+    (decision,) = replayed(as_lines(rows), "accuracy/top1").decisions
+    assert (decision.epoch, decision.step) == (3, 30)
+
+
+def test_training_rows_and_rates_without_an_epoch_belong_to_the_next():
+    rows = []
+    for epoch in range(2):
+        rows += [{"lr-SGD": 0.1, "step": 10 * epoch}, {"loss": 1, "step": 10 * epoch + 5}]
+        rows += [{"epoch": epoch, "step": 10 * epoch + 10, "val_loss": 2 - epoch}]
+    Path("log.json").write_text(as_lines(rows))
+    loaded = hl.History.load("log.json")
+    assert [row["epoch"] for row in loaded if "loss" in row or "lr-SGD" in row] == [1, 1, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("recorded", "epochs"), [([0.2, 1.1, 2.1, 0.1, 1.1], [1, 2, 3, 3, 4]), ([0, 1, 2, 0, 1], [1, 2, 3, 4, 5])]
+)
+def test_epochs_that_start_again_while_the_steps_go_on_are_one_resumed_run(recorded, epochs):
+    log = [{"epoch": epoch, "step": 100 * n, "eval_loss": 1 / n} for n, epoch in enumerate(recorded, start=1)]
+    assert replayed(json.dumps({"log_history": log}))["epoch"] == epochs
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "records", "split", "table"])
+def test_every_layout_of_a_frames_json(orient):
+    frame = pd.DataFrame({"loss": [1 / n for n in range(1, 13)], "val_loss": [*range(11, 0, -1), None]})
+    assert replayed(frame.to_json(orient=orient)) == replayed(frame.round(10).to_csv(index=False))

@@ -12,8 +12,9 @@ from typing import Any
 import charset_normalizer
 
 from hooklib.reporting.logs import records, tables
-from hooklib.reporting.logs.records import Row
+from hooklib.reporting.logs.epochs import Row
 
+OWN_TABLE = "hooklib.table"
 MAX_BYTES = 512 * 2**20
 # Judged by how like prose it looks, a table of numbers in UTF-8 can pass for Windows-1252. These options leave
 # charset_normalizer nothing to judge, so it takes the first encoding that fits.
@@ -21,9 +22,11 @@ _FIRST_THAT_FITS: dict[str, Any] = {"steps": 1, "chunk_size": 1, "threshold": ma
 
 
 def read(path: str | os.PathLike[str]) -> list[Row] | dict[str, Any]:
-    """The rows of a log, or the content of a JSON file that names a format of its own."""
+    """The rows of another tool's log. A file that has a format of its own, as hooklib's do, comes as a dict."""
     file = Path(path).expanduser()
     text = _decoded(file)
+    if own_rows := tables.parse_own(text):
+        return {"format": OWN_TABLE, "rows": own_rows}
     if not re.match(r"\s*(\{|\[\s*[{\]])", text):
         return records.joined(tables.parse(text, file.name))
     try:
@@ -38,9 +41,14 @@ def read(path: str | os.PathLike[str]) -> list[Row] | dict[str, Any]:
         return content
     if isinstance(content, dict) and "log_history" in content:
         content = _transformers_rows(content["log_history"])
-    elif isinstance(content, dict) and not any(isinstance(value, list) for value in content.values()):
+    elif isinstance(content, dict) and _is_one_row(content):
         content = [content]
     return records.joined(records.from_memory(content, lambda index: f"{file.name}, entry {index + 1}"))
+
+
+def _is_one_row(content: dict[str, Any]) -> bool:
+    values = content.values()
+    return not any(isinstance(value, list) for value in values) and not all(isinstance(value, dict) for value in values)
 
 
 def _decoded(file: Path) -> str:

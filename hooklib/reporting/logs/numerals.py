@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 _MISSING = {"na", "n/a", "#n/a", "null", "none", "-", "\N{EN DASH}", "\N{EM DASH}", "\\n"}
-_OTHER = {".": ",", ",": "."}
-_GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in _OTHER}
+OTHER_MARK = {".": ",", ",": "."}
+_GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in OTHER_MARK}
 _SPACED = re.compile(r"(?<=\d)[\s'\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3}\b)")
 _SHAPE = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity)")
 
@@ -21,9 +21,26 @@ def is_numeral(cell: str) -> bool:
     return bool(_SHAPE.fullmatch(_tidied(cell)))
 
 
-def decimal_mark(rows: Iterable[list[str]]) -> str | None:
+def is_text(cell: str) -> bool:
+    """Whether it is no number under either decimal mark, and does not say that a number is missing."""
+    for mark in OTHER_MARK:
+        try:
+            read(cell or "na", mark)
+        except ValueError:
+            continue
+        return False
+    return True
+
+
+def all_have(mark: str, cells: Sequence[str]) -> bool:
+    """Whether this mark stands once in each number, as it would if it marked decimals."""
+    numbers = [cell for cell in cells if is_numeral(cell) and any(map(str.isdigit, cell))]
+    return bool(numbers) and all(cell.count(mark) == 1 and OTHER_MARK[mark] not in cell for cell in numbers)
+
+
+def decimal_mark(columns: Iterable[Sequence[str]]) -> str | None:
     """The mark of the first number that leaves no doubt, which 1,234 and 1.234 do."""
-    for cell in (_tidied(cell) for cells in rows for cell in cells if "." in cell or "," in cell):
+    for cell in (_tidied(cell) for cells in columns for cell in cells if "." in cell or "," in cell):
         mark = "." if cell.rfind(".") > cell.rfind(",") else ","
         if _SHAPE.fullmatch(cell) and cell.count(mark) == 1 and not _GROUPED[mark].fullmatch(cell):
             return mark
@@ -43,7 +60,7 @@ def read(cell: str, mark: str | None) -> float | None:
     if not _SHAPE.fullmatch(text):
         raise ValueError(cell)
     whole, point, fraction = text.partition(mark or ".")
-    if (other := _OTHER[mark or "."]) in whole:
+    if (other := OTHER_MARK[mark or "."]) in whole:
         if mark is None and whole.count(other) == 1 and not point:
             raise AmbiguousError(
                 f"the comma in {cell!r} may mark decimals or thousands. Save without thousands marks, or with points."

@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from hooklib.core.errors import warn
-from hooklib.core.metrics import is_bookkeeping, squeeze
+from hooklib.core.metric_names import is_bookkeeping, read, squeeze, words_of
+from hooklib.monitors.vocabulary import direction_of
+from hooklib.reporting.logs.epochs import Place, Row, numbered
 
-Row = dict[str, Any]
-Place = Callable[[int], str]  # says where the row with this index stands in its source
 _COUNTERS = {"epoch": "epoch", "epochs": "epoch", "step": "step", "steps": "step", "globalstep": "step"}
 
 
@@ -21,39 +22,12 @@ def from_memory(source: Any, place: Place = lambda index: f"Row {index + 1}") ->
     if hasattr(source, "to_dict") and hasattr(source, "columns"):
         source = _frame_columns(source)
     if isinstance(source, Mapping):
-        source = _transposed(source)
+        source = _rows_of(source)
     if not isinstance(source, Iterable):
         raise TypeError(
             f"Rows come from a History, a list of dicts, a dict of columns, a DataFrame or a path, not {source!r}."
         )
     return numbered(_numeric(list(source), place), place)
-
-
-def numbered(rows: list[Row], place: Place) -> list[Row]:
-    """Give each row its epoch: counted from 1, rounded up, or else the row's own number."""
-    kept = [(index, row) for index, row in enumerate(rows) if row]
-    epochs = [row["epoch"] for _, row in kept if "epoch" in row]
-    for index, row in kept:
-        for name in ("epoch", "step"):
-            value = row.get(name, 0)
-            if not 0 <= value < math.inf or (name == "step" and value % 1):
-                raise ValueError(f"{place(index)}, column {name!r}: {value!r} is not a count. Correct it.")
-    shift = 1 if epochs and min(epochs) == 0 and not any(epoch % 1 for epoch in epochs) else 0
-    upcoming = 0  # a row without an epoch belongs to the next one that is named
-    previous = 0
-    for count, (index, row) in enumerate(kept, start=1):
-        epoch = max(math.ceil(epochs[min(upcoming, len(epochs) - 1)] - 1e-9) + shift, 1) if epochs else count
-        if "epoch" in row:
-            upcoming += 1
-        if epoch < previous:
-            raise ValueError(
-                f"{place(index)}, column 'epoch': the epochs go back, from {previous - shift} to {epoch - shift}. "
-                "Give one run at a time, in order."
-            )
-        row["epoch"] = previous = epoch
-        if "step" in row:
-            row["step"] = int(row["step"])
-    return [row for _, row in kept]
 
 
 def joined(rows: list[Row]) -> list[Row]:
@@ -69,13 +43,25 @@ def joined(rows: list[Row]) -> list[Row]:
     return result
 
 
-def column_name(name: Any) -> str:
-    return _column_name(str(name))
+def counter_of(name: Any) -> str | None:
+    """ "epoch" or "step", if this is one of their spellings."""
+    return _COUNTERS.get(squeeze(str(name)))
+
+
+def column_names(names: Iterable[Any]) -> list[str]:
+    """The counters get their own names. Beside a column `step`, `steps` is a metric like any other."""
+    return list(_column_names(tuple(str(name).strip() for name in names)))
+
+
+def is_known(name: str) -> bool:
+    """Whether the name alone says that the column holds numbers."""
+    is_rate = "lr" in words_of(name) or squeeze(name) == "learningrate"
+    return is_bookkeeping(name) or is_rate or direction_of(name) is not None
 
 
 def with_plain_names(rows: list[Row]) -> list[Row]:
     """Names in lower case, with underscores for their spaces."""
-    names = {name: re.sub(r"[\s_]+", "_", name).lower() for name in {name for row in rows for name in row}}
+    names = {name: _plain(name) for name in {name for row in rows for name in row}}
     if len(set(names.values())) < len(names):
         twins = sorted(name for name in names if list(names.values()).count(names[name]) > 1)
         raise ValueError(f"The columns {twins} differ only in case or spacing. Rename or remove one.")
@@ -84,36 +70,72 @@ def with_plain_names(rows: list[Row]) -> list[Row]:
     return [{names[name]: value for name, value in row.items()} for row in rows]
 
 
+def report_text(problem: str, name: str, texts: int, numbers: int) -> None:
+    """Text in a column of numbers is an error. A column of text, of which some may look like numbers, is left out."""
+    if name in ("epoch", "step") or (numbers and (is_known(name) or numbers > texts)):
+        raise ValueError(f"{problem} Correct it, or leave the cell empty.")
+    warn(f"{problem} The column is taken for text, and is left out.")
+
+
+def _plain(name: str) -> str:
+    plain = re.sub(r"[\s_]+", "_", name).lower()
+    reads_the_same = read(plain).meaning == read(name).meaning and direction_of(plain) == direction_of(name)
+    return plain if reads_the_same else "_".join(words_of(name))  # its capitals had parted its words
+
+
 @functools.lru_cache(maxsize=4096)
-def _column_name(name: str) -> str:
-    return _COUNTERS.get(squeeze(name), name.strip())
+def _column_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    own = {squeeze(name) for name in names}
+
+    def renamed(name: str) -> str:
+        counter = counter_of(name)
+        return counter if counter and (squeeze(name) == counter or counter not in own) else name
+
+    return tuple(map(renamed, names))
 
 
 def _numeric(rows: list[Any], place: Place) -> list[Row]:
-    """Fields that never hold a number are left out. Text among numbers is an error."""
     result: list[Row] = []
-    texts: dict[str, str] = {}
+    texts: Counter[str] = Counter()
+    quoted: Counter[str] = Counter()  # numbers that came as text
+    problems: dict[str, str] = {}
     for index, row in enumerate(rows):
         if not isinstance(row, Mapping):
             raise TypeError(f"{place(index)} is {row!r}, but a row maps names to numbers: {{'val_loss': 0.3}}.")
         result.append(numbers := {})
-        for key, value in row.items():
+        for name, (key, value) in zip(column_names(row), row.items(), strict=True):
             if value is None:
                 continue
             try:
-                numbers[column_name(key)] = float(value)
+                numbers[name] = float(value)
+                if isinstance(value, str):
+                    quoted[name] += 1
             except (TypeError, ValueError, RuntimeError, OverflowError):
-                problem = f"{place(index)}, column {key!r}: {str(value)[:40]!r} is not a number."
-                texts.setdefault(column_name(key), problem)
-    for name, problem in texts.items():
-        report_text(problem, among_numbers=any(name in row for row in result))
+                texts[name] += 1
+                problems.setdefault(name, f"{place(index)}, column {key!r}: {str(value)[:40]!r} is not a number.")
+    for name, problem in problems.items():
+        holding = [row for row in result if name in row]
+        if holding or name not in ("epoch", "step"):
+            report_text(problem, name, texts[name] + quoted[name], len(holding))
+        else:
+            warn(f"{problem} The column is taken for text, and is left out.")
+        for row in holding:
+            del row[name]
     return result
 
 
-def report_text(problem: str, among_numbers: bool) -> None:
-    if among_numbers:
-        raise ValueError(f"{problem} Correct it, or leave the cell empty.")
-    warn(f"{problem} The column has none, and is left out.")
+def _rows_of(table: Mapping[Any, Any]) -> list[Any]:
+    """From a dict of columns, or any layout of a DataFrame's `to_dict` and `to_json`."""
+    if table.keys() == {"schema", "data"}:
+        return [{name: value for name, value in row.items() if name != "index"} for row in table["data"]]
+    if {"columns", "data"} <= table.keys() <= {"columns", "data", "index"}:
+        return [dict(zip(table["columns"], values, strict=True)) for values in table["data"]]
+    if not table or not all(isinstance(values, Mapping) for values in table.values()):
+        return _transposed(table)
+    if all(str(key).isdigit() for key in table):
+        return list(table.values())
+    index = dict.fromkeys(key for column in table.values() for key in column)
+    return [{name: column.get(key) for name, column in table.items()} for key in index]
 
 
 def _transposed(columns: Mapping[Any, Any]) -> list[Row]:
@@ -129,11 +151,11 @@ def _transposed(columns: Mapping[Any, Any]) -> list[Row]:
 
 def _frame_columns(frame: Any) -> dict[Any, list[Any]]:
     """A frame writes a missing value as NaN. Only a lone or a once complete metric's NaN is taken as real."""
-    if any(column_name(name) in _COUNTERS for name in frame.index.names):
+    if any(map(counter_of, frame.index.names)):
         frame = frame.reset_index()
-    epochs = [frame[name] for name in frame.columns if column_name(name) == "epoch"]
+    epochs = [frame[name] for name in frame.columns if counter_of(name) == "epoch"]
     one_row_an_epoch = not epochs or epochs[0].is_unique
-    metrics = [name for name in frame.columns if not is_bookkeeping(column_name(name))]
+    metrics = [name for name in frame.columns if not is_bookkeeping(counter_of(name) or str(name).strip())]
     columns = {}
     for name in frame.columns:
         missing = frame[name].isna()

@@ -8,10 +8,11 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from hooklib.monitors.direction import of_name
-from hooklib.reporting.logs import numerals, records
-from hooklib.reporting.logs.records import Place, Row
-from hooklib.reporting.writing import from_text_cell
+from hooklib.monitors.vocabulary import direction_of
+from hooklib.reporting import views
+from hooklib.reporting.logs import columns, numerals, records
+from hooklib.reporting.logs.epochs import Row, numbered
+from hooklib.reporting.writing import as_csv, from_text_cell
 
 _DELIMITERS = ",;\t|"
 _SEARCHED_LINES = 100
@@ -19,53 +20,67 @@ _SEARCHED_LINES = 100
 
 def parse(text: str, source: str) -> list[Row]:
     delimiter, header_line, header = _find_header(text, source)
-    names = [records.column_name(from_text_cell(cell)) for cell in header]
-    lines = []
-    body = []
-    for line, cells in _lines(text, delimiter, source):
-        if line > header_line and cells != header and not cells[0].startswith("#"):
-            lines.append(line)
-            body.append(cells)
+    names = records.column_names(map(from_text_cell, header))
+    below = {line: cells for line, cells in _lines(text, delimiter, source) if line > header_line and cells != header}
+    body = _without_comments(below)
+    lines = list(body)
 
     def place(index: int) -> str:
         return f"{source}, line {lines[index]}"
 
-    rows: list[Row] = [{} for _ in body]
-    mark = numerals.decimal_mark(body)
-    for position, column in enumerate(itertools.zip_longest(*body, fillvalue="")):
+    named = {}
+    for position, cells in enumerate(itertools.zip_longest(*body.values(), fillvalue="")):
         name = names[position] if position < len(names) else ""
         if position == 0 and name in ("", "Unnamed: 0"):
             continue  # a frame's index
-        if not name and any(column):
-            index = next(index for index, cell in enumerate(column) if cell)
+        if not name and any(cells):
+            index = next(index for index, cell in enumerate(cells) if cell)
             raise ValueError(
-                f"{place(index)}, column {position + 1}: {column[index]!r} has no name above it. Name the column, "
+                f"{place(index)}, column {position + 1}: {cells[index]!r} has no name above it. Name the column, "
                 "or if that is a decimal comma, save the table with semicolons."
             )
-        if name and names.index(name) != position:
+        if name and name in named:
             raise ValueError(
                 f"{source}, line {header_line}, column {position + 1}: {name!r} is there twice. Rename one."
             )
-        for row, value in zip(rows, _column(name, column, mark, place), strict=True):
+        named[name] = cells
+    rows: list[Row] = [{} for _ in body]
+    for name, values in columns.as_numbers(named, delimiter, place).items():
+        for row, value in zip(rows, values, strict=True):
             if value is not None:
                 row[name] = value
-    return records.numbered(rows, place)
+    return numbered(rows, place)
 
 
-def _column(name: str, cells: tuple[str, ...], mark: str | None, place: Place) -> list[float | None]:
-    values: list[float | None] = []
-    problem = None
-    for index, cell in enumerate(cells):
-        try:
-            values.append(numerals.read(cell, mark) if cell else None)
-        except numerals.AmbiguousError as error:
-            raise ValueError(f"{place(index)}, column {name!r}: {error}") from None
-        except ValueError:
-            values.append(None)
-            problem = problem or f"{place(index)}, column {name!r}: {cell[:40]!r} is not a number."
-    if problem:
-        records.report_text(problem, name in ("epoch", "step") or any(value is not None for value in values))
-    return values
+def parse_own(text: str) -> list[Row] | None:
+    """The rows of a table that hooklib wrote, which shows in that writing them gives the very same text."""
+    if not text.startswith(("epoch,step,", "epoch,step\r\n")) or not text.endswith("\r\n"):
+        return None
+    try:
+        header, *body = csv.reader(io.StringIO(text, newline=""))
+        names = list(map(from_text_cell, header))
+        rows = [
+            {name: _own_value(name, cell) for name, cell in zip(names, cells, strict=True) if cell} for cells in body
+        ]
+    except (ValueError, csv.Error):
+        return None
+    if not rows or not all(row.get("epoch", 0) >= 1 and row.get("step", -1) >= 0 for row in rows):
+        return None
+    epochs = [row["epoch"] for row in rows]
+    is_as_written = views.columns(rows) == names and as_csv(rows, names) == text
+    return rows if is_as_written and epochs == sorted(epochs) else None
+
+
+def _own_value(name: str, cell: str) -> float:
+    return int(cell) if name in ("epoch", "step") else float(cell)
+
+
+def _without_comments(lines: dict[int, list[str]]) -> dict[int, list[str]]:
+    """A line that starts with # is a comment, unless the first column is text and the line has numbers."""
+    plain = {line: cells for line, cells in lines.items() if not cells[0].startswith("#")}
+    if any(numerals.is_numeral(cells[0]) for cells in plain.values()):
+        return plain
+    return {line: cells for line, cells in lines.items() if line in plain or any(map(numerals.is_numeral, cells[1:]))}
 
 
 def _lines(text: str, delimiter: str, source: str) -> Iterator[tuple[int, list[str]]]:
@@ -104,4 +119,4 @@ def _find_header(text: str, source: str) -> tuple[str, int, list[str]]:
 
 
 def _is_familiar(cell: str) -> bool:
-    return records.column_name(cell) in ("epoch", "step") or (len(cell.split()) <= 2 and of_name(cell) is not None)
+    return records.counter_of(cell) in ("epoch", "step") or (len(cell.split()) <= 2 and direction_of(cell) is not None)

@@ -14,7 +14,8 @@ from hooklib.core import events as e
 from hooklib.core.access import StepIdentity, TrainingAccess
 from hooklib.core.dispatch.calling import Route, Verdict, collect, dispatch
 from hooklib.core.dispatch.table import Table
-from hooklib.core.metrics import ExpectedMetrics, as_number, first_present, is_validation, validation_names
+from hooklib.core.metric_names import in_split, is_validation, read, set_of
+from hooklib.core.metrics import ExpectedMetrics, as_number
 from hooklib.run.delivery.agreement import Agreement
 from hooklib.run.delivery.applying import apply
 from hooklib.run.delivery.host import Host
@@ -179,12 +180,9 @@ def _validating(reference: weakref.ref[Sender]) -> AbstractContextManager[None]:
 
 def _losses(values: Mapping[str, float]) -> dict[str, Any]:
     """The payload of `ValidationCompleted`, from a row."""
-    overall = first_present(validation_names("loss"), values)
-    by_set = {
-        name.replace("/", "_", 1).split("_", 1)[1].removesuffix("_loss"): value
-        for name, value in values.items()
-        if is_validation(name) and name.endswith("_loss") and name != overall
-    }
+    overall = in_split("val", "loss", values)
+    losses = [name for name in values if is_validation(name) and read(name).words[-1:] == ("loss",)]
+    by_set = {set_of(name): values[name] for name in losses if read(name).words != ("loss",)}
     if overall:
         return {"total_loss": values[overall], "target_losses": by_set}
     return {"total_loss": sum(by_set.values()) if by_set else None, "target_losses": by_set}

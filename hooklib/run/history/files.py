@@ -15,6 +15,7 @@ from hooklib.reporting.logs import files as logs
 
 T = TypeVar("T")
 HEADER = {"format": "hooklib.history", "version": 1}
+_ONLY_ROWS: dict[str, Any] = {"decisions": [], "stop_reason": None, "notes": [], "timings": {}}
 
 
 def save(data: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
@@ -28,11 +29,13 @@ def save(data: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
         raise ValueError(f"{target.name}: end the name with .json for the whole history, or .csv for its rows.")
 
 
-def load(path: str | os.PathLike[str], build: Callable[[Mapping[str, Any]], T]) -> T:
-    """What `build` makes of a file's data. Another tool's log has only rows."""
+def load(path: str | os.PathLike[str], build: Callable[[Mapping[str, Any]], T]) -> tuple[T, bool]:
+    """What `build` makes of a file's data, and whether hooklib wrote the file."""
     content = logs.read(path)
     if isinstance(content, list):
-        return build({"rows": content, "decisions": [], "stop_reason": None, "notes": [], "timings": {}})
+        return build(_ONLY_ROWS | {"rows": content}), False
+    if content["format"] == logs.OWN_TABLE:
+        return build(_ONLY_ROWS | {"rows": content["rows"]}), True
     if content.get("format") != HEADER["format"]:
         raise ValueError(f"{path} is JSON, but neither a history nor a log: it has no rows and no log_history.")
     if content.get("version") != HEADER["version"]:
@@ -45,7 +48,7 @@ def load(path: str | os.PathLike[str], build: Callable[[Mapping[str, Any]], T]) 
         for directive in (decision["directive"] for decision in content["decisions"]):
             if "gradient_clip_norm" in directive:
                 directive["gradient_clip_norm"] = _number(directive["gradient_clip_norm"])
-        return build(content | {"rows": rows})
+        return build(content | {"rows": rows}), True
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"{path} is a damaged history ({error!r}). Save it again from its run.") from error
 

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import define, field
 
-from hooklib.core.errors import require
-from hooklib.core.metrics import first_present, is_bookkeeping, not_reported, spellings
+from hooklib.core.errors import require, warn
+from hooklib.core.metric_names import is_bookkeeping, look_up
+from hooklib.core.metrics import not_reported
 from hooklib.monitors import direction
+from hooklib.monitors.choice import find_metric, passed_over
 from hooklib.monitors.direction import Mode
-from hooklib.monitors.extractor import find_metric
+from hooklib.monitors.vocabulary import direction_of
 from hooklib.reporting import plots, views
 from hooklib.run.history import files
 from hooklib.run.history.journal import Decision, dump_decision, load_decision
@@ -70,13 +72,13 @@ class History:
         if not isinstance(name, str):
             raise TypeError(f"A history is indexed by name, as in history['val_loss']. For a row, use .rows[{name!r}].")
         columns = self.columns
-        found = first_present(spellings(name), columns)
+        found = look_up(name, columns)
         if found is None:
             raise not_reported("The history is asked for", name, columns)
         return [row[found] for row in self.rows if found in row]
 
     def __contains__(self, name: object) -> bool:
-        return first_present(spellings(str(name)), self.columns) is not None
+        return look_up(str(name), self.columns) is not None
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
@@ -95,7 +97,9 @@ class History:
         name = find_metric(metric, names)
         if name is None:
             raise not_reported("The history is asked for", metric or "val_loss", names)
-        better = direction.stated("auto", mode) or direction.of_name(name)
+        if metric is None and (test := passed_over(name, names)):
+            warn(f"The best row is that of {name}, and not of {test}. Name the one that you mean.")
+        better = direction.stated("auto", mode) or direction_of(name)
         if better is None:
             raise ValueError(f"It is not known which way {name} is better. Give mode='min' or mode='max'.")
         finite = [row for row in self.rows if math.isfinite(row.get(name, math.nan))]
@@ -123,7 +127,8 @@ class History:
     @staticmethod
     def load(path: str | os.PathLike[str]) -> History:
         """Read the file at `path`: what `save` wrote, or the rows of another tool's log."""
-        return files.load(path, load_history)
+        history, _ = files.load(path, load_history)
+        return history
 
     def __repr__(self) -> str:
         return views.as_text(self)

@@ -8,7 +8,8 @@ from typing import Any
 
 from attrs import evolve, fields
 
-from hooklib.core.metrics import ExpectedMetrics, Metrics, is_bookkeeping
+from hooklib.core.metric_names import is_bookkeeping
+from hooklib.core.metrics import ExpectedMetrics, Metrics
 from hooklib.run.history.history import History
 from hooklib.run.history.journal import Journal
 from hooklib.run.state.clock import Stopwatch
@@ -77,12 +78,14 @@ class RunState:
         self.clock.set(seconds)
         latest = {}
         stamps = {}
+        first_rows: dict[str, int] = {}
         for number, row in enumerate(history.rows, start=1):
             for name in row:
                 if not is_bookkeeping(name):
                     latest[name] = row[name]
                     stamps[name] = number
-        self.metrics = Metrics(latest, stamps, len(history.rows), self.metrics.expected)
+                    first_rows.setdefault(name, number)
+        self.metrics = Metrics(latest, stamps, len(history.rows), self.metrics.expected, first_rows)
 
 
 def _overwrite(target: Any, source: Any) -> None:
