@@ -7,7 +7,7 @@ from hooklib import old_pickles as _old_pickles
 from hooklib import schedules
 from hooklib.backend.param_groups import apply_training_directive
 from hooklib.core.access import StepIdentity, TrainingAccess
-from hooklib.core.directives import TrainingDirective, merge, restart_schedule, save, scale_lr, skip_step, stop
+from hooklib.core.directives import TrainingDirective, merge, restart_schedule, save, scale_lr, set_lr, skip_step, stop
 from hooklib.core.errors import CheckpointError, DirectiveConflictError, HooklibWarning, MetricNotFoundError
 from hooklib.core.events import (
     BackwardCompleted,
@@ -30,6 +30,7 @@ from hooklib.core.events import (
     RunResumed,
     TrainingEvent,
     ValidationCompleted,
+    WeightsValidated,
 )
 from hooklib.core.hooks.builders import chain, saving_hook, static_hook_class, transformer
 from hooklib.core.hooks.hook import Hook, StaticHook, TrainerHook, Transformer
@@ -117,6 +118,7 @@ __all__ = [
     "TrainingEvent",
     "Transformer",
     "ValidationCompleted",
+    "WeightsValidated",
     "after",
     "all_of",
     "any_of",
@@ -154,6 +156,7 @@ __all__ = [
     "saving_hook",
     "scale_lr",
     "schedules",
+    "set_lr",
     "skip_step",
     "static_hook_class",
     "stop",

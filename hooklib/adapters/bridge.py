@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from attrs import evolve
@@ -35,6 +35,7 @@ class Bridge:
         saver: How it writes a checkpoint.
         validates: Whether validation values are to come.
         foreign: The names of the optimizers whose rates the host moves, although no `scheduler` is given for them.
+        writes_lr: Whether the host sets the rates itself in some other way.
     """
 
     def __init__(
@@ -50,14 +51,16 @@ class Bridge:
         schedule_unit: str = "epoch",
         foreign: Collection[str] = (),
         scaler: Any = None,
+        writes_lr: bool = False,
     ) -> None:
-        optimizers = Optimizers(optimizer, scheduler, schedule_unit, hosted=True, foreign=foreign)
+        optimizers = Optimizers(optimizer, scheduler, schedule_unit, hosted=True, foreign=foreign, writes_lr=writes_lr)
         self._run = Lifecycle(hooks, host, optimizers, current_ranks(), model=model, scaler=scaler, saver=saver)
         self._run.sender.expect(ExpectedMetrics(awaits_validation=validates))
         self._position = self._run.state.position
         self._validates = validates
         self._held: dict[str, float] = {}
         self._validated: dict[str, list[int]] = {}  # by metric, the epoch and the host's step of its last value
+        self._has_warned_of_the_average = False
         self.run = Run(self._run)
         self.is_starting = True  # training has started or resumed, and no epoch has yet
 
@@ -167,7 +170,7 @@ class Bridge:
             self._run.sender.open_scope("validation")
 
     def leave_validation(self) -> None:
-        self._run.sender.close_scope("validation")
+        self._run.sender.close_validation()
 
     def close_validation(self, values: Mapping[str, Any], step: int) -> bool:
         """Hold the values that have not been seen for these very weights. Returns whether there were any."""
@@ -207,6 +210,21 @@ class Bridge:
             run.roster.check_metrics()
 
     # The host's checkpoints
+
+    def warn_if_averaging(self, chooser: str) -> None:
+        """Call this at a validation by which the host's `chooser` picks its best checkpoint."""
+        if self._run.sender.access.averaged_weights and not self._has_warned_of_the_average:
+            self._has_warned_of_the_average = True
+            warn(
+                f"{chooser} picks a checkpoint by the score of the averaged weights, but {self._run.sender.host.name} "
+                "stores and reloads the live ones. For the weights that earned the score, use "
+                "load_weights(path, averaged=True), or add the hook KeepBest()."
+            )
+
+    def on_first_rank(self, function: Callable[[], None]) -> None:
+        """Once all ranks are here, and while they wait."""
+        self._run.ranks.gather(None)
+        self._run.ranks.on_first(function)
 
     def state_dict(self) -> dict[str, Any]:
         return self._run.snapshots.own() | {"held": dict(self._held), "validated": dict(self._validated)}

@@ -68,6 +68,7 @@ def attach_engine(
         scheduler=None if writes_itself else scheduler,
         schedule_unit=schedule_unit,
         scaler=scaler,
+        writes_lr=writes_itself,
     )
     if earlier := vars(trainer).get("_hooklib"):
         earlier.detach()
@@ -143,6 +144,8 @@ class _Link:
         values = {name if name.startswith(VALIDATION_PREFIXES) else f"val_{name}": metrics[name] for name in metrics}
         state = self._trainer.state
         if self.bridge.close_validation(values, state.iteration):
+            if any(map(_saves_by_score, (self._trainer, evaluator))):
+                self.bridge.warn_if_averaging("Checkpoint")
             self._hold_training_values()
             self.bridge.add_row(mid_epoch=self._is_mid_epoch())
             self._steer(may_save=self._is_mid_epoch())
@@ -188,3 +191,8 @@ class _Link:
         except BaseException as error:  # a handler for EXCEPTION_RAISED would change what becomes of it
             self.bridge.fail(error)
             raise
+
+
+def _saves_by_score(engine: Any) -> bool:
+    handlers = [handler for entries in vars(engine)["_event_handlers"].values() for handler, *_ in entries]
+    return any(is_a(handler, "Checkpoint") and handler.score_function for handler in handlers)

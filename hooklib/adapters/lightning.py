@@ -128,6 +128,8 @@ class HooksCallback(HasRun, _Callback):
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         values = {"val_loss" if name == "loss" else name: value for name, value in self._fresh_values(trainer).items()}
         if self._latest and self._bridge.close_validation(values, trainer.global_step):
+            if any(getattr(callback, "monitor", None) in values for callback in trainer.checkpoint_callbacks):
+                self._bridge.warn_if_averaging("ModelCheckpoint")
             if not trainer.is_last_batch and not trainer.should_stop:  # else the epoch's means are about to follow
                 self._bridge.add_row(mid_epoch=True)
                 self._bridge.settle()

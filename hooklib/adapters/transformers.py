@@ -6,8 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hooklib.adapters import kept_folders
 from hooklib.adapters.bridge import ADVICE, STATE_KEY, Bridge, HasRun, Host, Lacks, Saver
 from hooklib.backend.wrappers import bare_optimizer, bare_scheduler, is_a
+from hooklib.core import checks
 from hooklib.core import events as e
 from hooklib.core.errors import require, warn
 from hooklib.core.metric_names import read
@@ -36,12 +38,16 @@ class HooksCallback(HasRun, TrainerCallback):
 
     Args:
         hooks: A list of hooks, or a `HookRegistry`.
+        keep_last: How many checkpoints of each `save(tag)` to keep from the Trainer's `save_total_limit`.
 
     >>> HooksCallback([hl.EarlyStopping("eval_loss")]).hooks.hooks
     [EarlyStopping('eval_loss')]
     """
 
-    def __init__(self, hooks: Any) -> None:
+    _keep_last: int | None = 3
+
+    def __init__(self, hooks: Any, *, keep_last: int | None = 3) -> None:
+        self._keep_last = None if keep_last is None else checks.whole_number("keep_last", keep_last, at_least=1)
         self.hooks = as_registry(hooks)
         self._handle: Any = None
         self._ending = False
@@ -103,11 +109,19 @@ class HooksCallback(HasRun, TrainerCallback):
         values = {f"val_{name.removeprefix('eval_')}": value for name, value in kept.items()}
         only_set = "eval_runtime" in metrics  # of several, each has a call of its own, and the last is unmarked
         if self._bridge.close_validation(values, state.global_step):
+            if args.load_best_model_at_end:
+                self._bridge.warn_if_averaging("load_best_model_at_end")
             self._bridge.add_row(mid_epoch=_is_mid_epoch(state), names_complete=only_set)
             self._ending &= only_set
             self._steer(control)
             if not only_set:
                 self._bridge.open_validation()
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        tags = self._saver.pop_tags()
+        if tags and args.save_total_limit:
+            folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+            self._bridge.on_first_rank(lambda: kept_folders.keep(folder, state.global_step, tags, self._keep_last))
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._bridge.leave_validation()
@@ -147,9 +161,17 @@ class _Saver(Saver):
     """The Trainer writes the checkpoint when it is told to, and names it by its step."""
 
     _wanted = False
+    _tags: tuple[str, ...] = ()  # of the checkpoint that is to come
 
     def write(self, tag: str | None, path: Path | None, snapshot: Callable[[], Any]) -> None:
         self._wanted = True
+        if tag is not None:
+            self._tags = (*self._tags, tag)
+
+    def pop_tags(self) -> tuple[str, ...]:
+        tags = self._tags
+        self._tags = ()
+        return tags
 
     def pop_wanted(self) -> bool:
         wanted = self._wanted

@@ -15,6 +15,7 @@ from torch.optim import swa_utils
 from hooklib import tensors
 from hooklib.algorithms.needs import need_model
 from hooklib.core import checks
+from hooklib.core.errors import warn
 from hooklib.core.events import (
     CheckpointSaving,
     EpochCompleted,
@@ -34,8 +35,11 @@ class _Averaging(TrainerHook):
     decides = ()
     _model: Any = None
     _access: Any = None
+    _is_sharded = False
+    _layout: list[tuple[Any, ...]] | None = None  # of the parameters, when they were last looked at
 
     _average: dict[str, Tensor]
+    _live: dict[str, Tensor]
 
     def __init__(self) -> None:
         self.reset()
@@ -46,37 +50,76 @@ class _Averaging(TrainerHook):
             raise ValueError(f"{self!r} has not started averaging yet.")
         if tensors.sharded_modules(self._model):
             raise ValueError("A sharded model cannot be copied. Use load_weights(checkpoint, averaged=True).")
+        self._follow_the_model()
         with self._swapped_in(self._average):
             model: nn.Module = copy.deepcopy(tensors.bare_model(self._model))
         return model.eval()
 
     def state_dict(self) -> dict[str, Any]:
+        self._follow_the_model()
         return {"count": self.count, "average": dict(self._average)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.count = state["count"]
         self._average = {name: tensor.clone() for name, tensor in state["average"].items()}
+        self._forget_the_parameters()
 
     def reset(self) -> None:
         self.count = 0  # of the weights that went into the average
         self._average = {}
+        self._forget_the_parameters()
 
     @on(ModelReady, RunResumed)
     def _set_up(self, event: TrainingEvent) -> None:
         self._model = need_model(self, event)
         self._access = event.access
-        self._live = {name: p for name, p in tensors.named_parameters(self._model).items() if p.is_floating_point()}
-        self._average = {
-            name: tensors.sharded_like(self._live[name], tensor).to(self._live[name].device)
-            for name, tensor in self._average.items()
-        }
-        self._publish(self._average)
+        tensors.reshard(self._model)
+        self._layout = None
+        self._follow_the_model()
 
     @around("validation", optional=True)
     @contextmanager
     def _validate_the_average(self, event: TrainingEvent) -> Iterator[None]:
+        self._follow_the_model()
         with self._swapped_in(self._to_validate(event)):
             yield
+
+    def _forget_the_parameters(self) -> None:
+        self._live = {}
+        self._layout = None
+
+    def _follow_the_model(self) -> None:
+        """A parameter keeps its average under a new name, as after pruning. One that is new starts its own."""
+        if self._model is None or (self._layout and self._is_sharded):  # fully_shard swaps its parameters as it goes
+            return
+        layout = [(name, *_layout_of(parameter)) for name, parameter in self._model.named_parameters()]
+        if layout == self._layout:
+            return
+        self._layout = layout
+        self._is_sharded = bool(tensors.sharded_modules(self._model))
+        old_names = {parameter: name for name, parameter in self._live.items()}
+        named = tensors.named_parameters(self._model).items()
+        self._live = {name: p for name, p in named if p.is_floating_point() or p.is_complex()}
+        if self._average:
+            self._average = self._carried_over(old_names or {p: name for name, p in self._live.items()})
+        self._publish(self._average)
+
+    def _carried_over(self, old_names: Mapping[Tensor, str]) -> dict[str, Tensor]:
+        average = {}
+        new = []
+        for name, parameter in self._live.items():
+            old = self._average.get(old_names.get(parameter, ""))
+            if old is None or old.shape != parameter.shape:
+                average[name] = _precise_copy(parameter)
+                new.append(name)
+            else:
+                average[name] = tensors.sharded_like(parameter, old).to(parameter.device, _precise(parameter.dtype))
+        if new:
+            self._note_new(new)
+        return average
+
+    def _note_new(self, names: list[str]) -> None:
+        """A moving average soon forgets how it started."""
 
     def _to_validate(self, event: TrainingEvent) -> dict[str, Tensor]:
         return self._average
@@ -84,6 +127,7 @@ class _Averaging(TrainerHook):
     def _add(self, share: float, event: TrainingEvent) -> None:
         if self._model is None:  # called by hand, outside a run
             self._set_up(event)
+        self._follow_the_model()
         starting = not self._average
         self._average = self._mixed(self._average, share)
         self.count += 1
@@ -94,7 +138,7 @@ class _Averaging(TrainerHook):
     def _mixed(self, average: dict[str, Tensor], share: float) -> dict[str, Tensor]:
         """`average`, moved in place by `share` of the way to the live weights; a copy of them if it is empty."""
         if not average:
-            return {n: p.to(torch.promote_types(p.dtype, torch.float32), copy=True) for n, p in self._live.items()}
+            return {name: _precise_copy(parameter) for name, parameter in self._live.items()}
         live = [
             p if p.dtype == mean.dtype else p.to(mean.dtype)
             for p, mean in zip(self._live.values(), average.values(), strict=True)
@@ -123,7 +167,22 @@ class _Averaging(TrainerHook):
             published.update({alias: average[own_name[p]] for alias, p in aliases if p in own_name})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_model": None, "_access": None, "_live": {}}
+        return {**vars(self), "_model": None, "_access": None, "_live": {}, "_layout": None}
+
+
+def _layout_of(parameter: Tensor) -> tuple[Any, ...]:
+    shape = None if nn.parameter.is_lazy(parameter) else parameter.shape
+    return id(parameter), shape, parameter.dtype, parameter.device
+
+
+def _precise(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.promote_types(dtype, torch.complex64)
+    return dtype if dtype == torch.float64 else torch.float32
+
+
+def _precise_copy(parameter: Tensor) -> Tensor:
+    return parameter.detach().to(_precise(parameter.dtype), copy=True)
 
 
 class EMA(_Averaging):
@@ -181,6 +240,9 @@ class SWA(_Averaging):
             self._add(1 / (self.count + 1), event)
             self._added_at = (event.epoch, event.step)
 
+    def _note_new(self, names: list[str]) -> None:
+        warn(f"{', '.join(names[:3])} changed in mid-run, so {self!r} takes the present value for its earlier epochs.")
+
     @on(ModelReady)
     def _check_data(self, event: ModelReady) -> None:
         if self._norm_buffers() and self.loader is None and event.access.training_passes is None:
@@ -188,6 +250,7 @@ class SWA(_Averaging):
 
     @on(CheckpointSaving, optional=True)
     def _publish_for_saving(self, event: CheckpointSaving) -> None:
+        self._follow_the_model()
         with self._swapped_in(self._average):
             pass
 

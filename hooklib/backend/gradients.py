@@ -50,7 +50,9 @@ def clip(parameters: list[Tensor], max_norm: float, norm: Tensor) -> None:
 
 def clearer(optimizer: Any) -> Callable[[Any], None]:
     """What `zero_grad` does. Most of torch's own method goes on marking a profiler range, so it is passed by."""
-    own = type(optimizer).zero_grad is not torch.optim.Optimizer.zero_grad or "zero_grad" in vars(optimizer)
+    own = getattr(type(optimizer), "zero_grad", None) is not torch.optim.Optimizer.zero_grad or "zero_grad" in vars(
+        optimizer
+    )
     return operator.methodcaller("zero_grad") if own else _clear
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import warnings
 from typing import Any
 
 from hooklib.backend.param_groups import write
 from hooklib.backend.wrappers import bare_optimizer, is_a
+from hooklib.core.errors import warn
 
 
 def is_torch_scheduler(value: Any) -> bool:
@@ -17,7 +19,7 @@ def is_torch_scheduler(value: Any) -> bool:
 class TorchSchedule:
     """A torch scheduler, with its state at `t = 0`, which is all that a restart needs."""
 
-    def __init__(self, scheduler: Any, optimizer: Any) -> None:
+    def __init__(self, scheduler: Any, optimizer: Any, hosted: bool) -> None:
         if is_a(scheduler, "ReduceLROnPlateau"):
             raise TypeError(
                 "torch's ReduceLROnPlateau cannot be the scheduler. Put hooklib.ReduceLROnPlateau among the "
@@ -25,7 +27,14 @@ class TorchSchedule:
             )
         if bare_optimizer(getattr(scheduler, "optimizer", optimizer)) is not optimizer:
             raise ValueError(f"The {type(scheduler).__name__} belongs to another optimizer. Build it for this one.")
+        self.step_argument = _required_argument(scheduler.step)
+        if self.step_argument and not hosted:
+            raise TypeError(
+                f"Trainer cannot step {type(scheduler).__name__}, whose step() needs {self.step_argument!r}. "
+                "Give it a pure schedule, such as Cosine(100) | warmup(5), or step it in a loop of your own."
+            )
         self.scheduler = scheduler
+        self._restarted_from: float | None = None  # its count then, until it has been seen to go on from its start
         self.optimizer = optimizer
         self.groups = len(optimizer.param_groups)
         self.start: dict[str, Any] | None = None
@@ -48,10 +57,35 @@ class TorchSchedule:
 
     def restart(self) -> None:
         assert self.start is not None
+        if self._restarted_from is None:
+            self._restarted_from = getattr(self.scheduler, "last_epoch", None)
         self.scheduler.load_state_dict(copy.deepcopy(self.start["scheduler"]))
         for group, entries in zip(self.optimizer.param_groups, self.start["groups"], strict=False):
             for name, value in entries.items():
                 write(group, name, value)
+
+    @property
+    def is_told_the_time(self) -> bool:
+        """Whether the loop gives it the epoch or the step, as it does timm's, which no restart can undo."""
+        return (
+            any(word in self.step_argument for word in ("epoch", "step", "iter", "update")) or self.step_argument == "t"
+        )
+
+    def check_restart_holds(self) -> None:
+        """Call this when the loop has stepped it. Some of torch's own can be given the epoch, too."""
+        reached = self._restarted_from
+        self._restarted_from = None
+        if reached is not None and 1 <= reached < self.scheduler.last_epoch:
+            warn(
+                f"The restart of {type(self.scheduler).__name__} has not held, since the loop steps it with the epoch "
+                "number. Call its step() without an argument, or use a pure schedule."
+            )
+
+
+def _required_argument(step: Any) -> str:
+    parameters = inspect.signature(step).parameters.values()
+    required = [one for one in parameters if one.default is one.empty and one.kind is one.POSITIONAL_OR_KEYWORD]
+    return required[0].name if required else ""
 
 
 def _scheduled_entries(group: dict[str, Any]) -> dict[str, Any]:

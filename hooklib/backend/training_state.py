@@ -51,7 +51,22 @@ class TrainingState:
             from hooklib.backend import weights
 
             state["model"] = weights.state(self.model)
+            self._add_evaluation_weights(state)
         return state
+
+    def _add_evaluation_weights(self, state: dict[str, Any]) -> None:
+        """Under a schedule-free optimizer, `model` gets the weights that are scored. Those that train lie beside."""
+        from hooklib.backend import gradients, schedule_free
+
+        named = named_parameters(self.model, aliases=True)
+        for optimizer in filter(schedule_free.is_schedule_free, self.optimizers.values()):
+            if schedule_free.is_training(optimizer):
+                own = set(gradients.parameters_of(optimizer))
+                names = [name for name, parameter in named.items() if parameter in own]
+                with schedule_free.evaluation_weights(optimizer):
+                    scored = {name: named[name].detach().clone() for name in names}
+                state.setdefault("training_weights", {}).update({name: named[name].detach() for name in names})
+                state["model"].update(scored)
 
     def mismatch(self, state: Mapping[str, Any]) -> str | None:
         """Why this state cannot be loaded, if it cannot."""
@@ -73,9 +88,12 @@ class TrainingState:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if is_module(self.model) and "model" in state:
-            from hooklib.backend import weights
+            from hooklib.backend import schedule_free, weights
 
-            weights.set_weights(self.model, state["model"])
+            for optimizer in filter(schedule_free.is_schedule_free, self.optimizers.values()):
+                if "training_weights" in state:
+                    optimizer.train()  # not all keep their mode in their state
+            weights.set_weights(self.model, {**state["model"], **state.get("training_weights", {})})
         elif is_module(self.model):
             warn("The saved run was given no model, so the weights are not restored.")
         for name, optimizer in self.optimizers.items():
@@ -103,7 +121,7 @@ class TrainingState:
         state = trees.tree_map(lambda leaf: leaf.clone() if hasattr(leaf, "clone") else leaf, saved["state"])
         for index, entries in state["state"].items():
             entries.update({key: weights.sharded_like(parameters[index], value) for key, value in entries.items()})
-        rates = [group["lr"] for group in optimizer.param_groups]
+        rates = [group.get("lr") for group in optimizer.param_groups]
         optimizer.load_state_dict(state)
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             if hasattr(rate, "fill_"):

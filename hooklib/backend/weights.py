@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hooklib.backend.wrappers import bare_model, is_sharded, local, plain_name, unsharded
+from hooklib.backend.wrappers import bare_model, is_sharded, local, named_parameters, plain_name, unsharded
 
 
 def state(model: Any) -> dict[str, Any]:
@@ -49,8 +49,17 @@ def mismatch(model: Any, weights: Mapping[str, Any]) -> str | None:
 
 
 def set_weights(model: Any, weights: Mapping[str, Any]) -> None:
-    """Load into `model` the `weights` that `copy_weights` or `load_weights` gave."""
+    """Load into `model` the `weights` that `copy_weights` or `load_weights` gave.
+
+    If the model has changed so that they no longer fit, it raises `ValueError`, and loads none.
+    """
     own = bare_model(model).state_dict()
+    if missing := [name for name in map(plain_name, own) if name not in weights]:
+        raise ValueError(f"The model has gained {', '.join(missing[:3])} since these weights were copied.")
+    for name, parameter in named_parameters(model).items():
+        if name in weights and not nn.parameter.is_lazy(parameter) and parameter.shape != weights[name].shape:
+            shapes = f"from {tuple(weights[name].shape)} to {tuple(parameter.shape)}"
+            raise ValueError(f"The shape of {name} has gone {shapes} since these weights were copied.")
     fitted: Any = OrderedDict((name, sharded_like(value, weights[plain_name(name)])) for name, value in own.items())
     fitted._metadata = getattr(own, "_metadata", None)
     bare_model(model).load_state_dict(fitted)

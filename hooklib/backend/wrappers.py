@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from numbers import Real
 from typing import Any
 
 _MODEL_WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module", "DataParallel": "module"}
@@ -53,6 +54,19 @@ def named_modules(model: Any) -> dict[str, Any]:
 
 def bare_optimizer(optimizer: Any) -> Any:
     return bare_optimizer(optimizer.optimizer) if is_a(optimizer, "AcceleratedOptimizer") else optimizer
+
+
+def has_rates(optimizer: Any) -> bool:
+    """Not so if it chooses its own, as `Adafactor(lr=None)` does, or if its `param_groups` are only a copy."""
+    groups = optimizer.param_groups
+    are_its_own = bool(groups) and groups[0] is optimizer.param_groups[0]
+    return are_its_own and all(isinstance(lr := group.get("lr"), Real) or hasattr(lr, "item") for group in groups)
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    """A subclass of torch's optimizer that never calls its `__init__` has the method, but nowhere to keep a hook."""
+    is_half_built = is_a(optimizer, "Optimizer") and not hasattr(optimizer, "_optimizer_step_pre_hooks")
+    return hasattr(optimizer, "register_step_pre_hook") and not is_half_built
 
 
 def bare_scheduler(scheduler: Any) -> Any:

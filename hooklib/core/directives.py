@@ -236,6 +236,40 @@ def scale_lr(factor: float, *, group: str | int = "all", min_lr: float = 0.0) ->
     return TrainingDirective(lr_scales=[RateScale(factor, group, min_lr)])
 
 
+def set_lr(value: float, *, group: str | int = "all") -> TrainingDirective:
+    """Set the base rate, from which any schedule goes on, and clear the cuts.
+
+    Args:
+        value: The new rate.
+        group: The name or index of one parameter group, or "all".
+
+    >>> set_lr(1e-4) | hl.on(hl.ModelReady)
+    set_lr(0.0001) | on(ModelReady)
+    """
+    directive = _SetLr(parameter_group_updates={group: {"lr": value}})  # type: ignore[dict-item]
+    checks.number("set_lr's value", directive.parameter_group_updates[str(group)]["lr"])
+    return directive
+
+
+class _SetLr(TrainingDirective):
+    """Equal to its long form. That keeps its own repr, since a hook's state is stored under the name in it."""
+
+    __hash__ = TrainingDirective.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TrainingDirective) and keywords(self) == keywords(other)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(_SetLr, **keywords(self)), ()
+
+    def __repr__(self) -> str:
+        match keywords(self):
+            case {"parameter_group_updates": groups, **rest} if not rest and [*map(list, groups.values())] == [["lr"]]:
+                ((group, values),) = groups.items()
+                return show_call("set_lr", values["lr"], **({} if group == "all" else {"group": group}))
+        return super().__repr__()
+
+
 def restart_schedule() -> TrainingDirective:
     """Take the schedule back to its start. Cuts are kept.
 

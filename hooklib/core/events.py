@@ -64,7 +64,9 @@ class TrainingEvent:
             raise ValueError("This run has no learning rate. Give it an optimizer: attach(..., optimizer=...).")
         if self.access.real_rates is None:
             return float(self.access.optimizer.param_groups[0]["lr"])
-        return self.access.real_rates()[0]
+        if rates := self.access.real_rates():
+            return rates[0]
+        raise ValueError("This run has no learning rate: its optimizer chooses its own. Give the optimizer an lr.")
 
 
 @frozen(eq=False, slots=False)
@@ -255,9 +257,11 @@ class RunCompleted(TrainingEvent):
 
     Args:
         completion_reason: "normal_completion", "stopped" by a hook, "interrupted" or "failed".
+        left_early: Whether it is interrupted because your own loop has left `run.epochs`, as with `break`.
     """
 
     completion_reason: CompletionReason = "normal_completion"
+    left_early: bool = False
 
 
 @frozen(eq=False, slots=False)
@@ -268,6 +272,14 @@ class SetUpEvent(TrainingEvent):
 @frozen(eq=False, slots=False)
 class MetricsKnown(SetUpEvent):
     """All metrics are known by name. A hook that watches one checks here that it is among them."""
+
+
+@frozen(eq=False, slots=False)
+class WeightsValidated(SetUpEvent):
+    """A validation is over, and its `around` hooks, which may have changed the weights, are about to close.
+
+    Without such hooks it is not sent: the weights at the next row are then those that were validated.
+    """
 
 
 @frozen(eq=False, slots=False, kw_only=True)
@@ -294,7 +306,7 @@ OPTIMIZER_EVENTS = (GradientsUnscaled, GradientsClipped, OptimizerStepStarting, 
 STEP_EVENTS = (*PASS_EVENTS, *OPTIMIZER_EVENTS, BatchCompleted)
 CLOSING_EVENTS = (ValidationCompleted, MetricsReported, EpochCompleted)
 CHECKPOINT_EVENTS = (CheckpointSaving, CheckpointSaved)
-SET_UP_EVENTS = (MetricsKnown, RunResumed)
+SET_UP_EVENTS = (MetricsKnown, WeightsValidated, RunResumed)
 EVENTS: tuple[type[TrainingEvent], ...] = (
     ModelReady,
     EpochStarted,

@@ -9,7 +9,7 @@ from attrs import define, field
 
 from hooklib.core.directives import TrainingDirective, stop
 from hooklib.core.errors import warn
-from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent
+from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent, WeightsValidated
 from hooklib.core.text.docs import also_takes
 from hooklib.core.transformers.routing import on, priority
 from hooklib.monitors.conditions import PATIENCE, START_FROM_EPOCH
@@ -26,7 +26,11 @@ class _Keeper(Watcher):
 
     restore_best: bool
     _model: Any = None
+    _optimizer: Any = None
     _weights: dict[str, Any] | None = None
+    _validated: tuple[tuple[int, int], dict[str, Any]] | None = (
+        None  # an epoch and step, and the weights of its validation
+    )
 
     def restore(self) -> None:
         """Put the best weights and buffers back into the model."""
@@ -37,33 +41,62 @@ class _Keeper(Watcher):
             raise ValueError(f"{self.base_hook_name} has weights but no model for them. Resume its run first.")
         from hooklib import tensors
 
+        if tensors.is_schedule_free(self._optimizer):
+            self._optimizer.eval()  # later, that would move the restored weights
         tensors.set_weights(self._model, self._weights)
 
     def _on_plateau(self, event: TrainingEvent) -> bool:
         before = self.monitor.metric_name, len(self.monitor.history)
         reached = self._plateau(event)
-        checked = (self.monitor.metric_name, len(self.monitor.history)) != before
-        if self.restore_best and self.monitor.is_best and checked and event.model is not None:
-            from hooklib import tensors
-
-            self._model = event.model
-            self._weights = tensors.copy_weights(event.model, event.access.averaged_weights)
+        if (self.monitor.metric_name, len(self.monitor.history)) != before:
+            moment, validated = self._validated or (None, None)
+            self._validated = None
+            if self.restore_best and self.monitor.is_best and event.model is not None:
+                self._model = event.model
+                self._optimizer = event.optimizer
+                self._weights = validated if moment == (event.epoch, event.step) else _scored_weights(event)
         return reached
 
     @on(ModelReady)
     def _set_up(self, event: ModelReady) -> None:
         self._model = event.model
+        self._optimizer = event.optimizer
         if self.restore_best and not hasattr(event.model, "state_dict") and not event.access.is_replay:
             raise ValueError(f"{self!r} needs a torch model, to copy its weights: attach(..., model=model).")
+
+    @on(WeightsValidated)
+    def _keep_until_their_value_comes(self, event: WeightsValidated) -> None:
+        if self.restore_best and event.model is not None and not event.access.averaged_weights:
+            self._validated = ((event.epoch, event.step), _scored_weights(event))
 
     @priority(-1)
     @on(RunCompleted)
     def _clean_up(self, event: RunCompleted) -> None:
-        if self.restore_best and self._model is not None and event.completion_reason in _ORDERLY:
-            if self._weights is not None:
-                self.restore()
-            elif event.epoch:
-                warn(f"{self.base_hook_name} saw no finite {self.monitor.metric_name}: the last weights stay.")
+        self._validated = None
+        name = self.base_hook_name
+        if not self.restore_best or self._model is None:
+            return
+        if event.completion_reason not in _ORDERLY:
+            if event.left_early and self._weights is not None:
+                warn(f"The loop was left early, so {name} has not restored the best weights. Call its .restore().")
+        elif self._weights is not None:
+            self._restore_if_they_fit(self._weights)
+        elif event.epoch:
+            warn(f"{name} saw no finite {self.monitor.metric_name}: the last weights stay.")
+
+    def _restore_if_they_fit(self, weights: Mapping[str, Any]) -> None:
+        from hooklib import tensors
+
+        try:
+            self.restore()
+        except ValueError as error:
+            warn(
+                f"{self.base_hook_name} cannot restore epoch {self.monitor.best_epoch}: the last weights stay. {error}"
+            )
+            return
+        own = {name.replace("_orig_mod.", "") for name in tensors.bare_model(self._model).state_dict()}
+        if gone := [name for name in weights if name not in own]:
+            warn(f"{self.base_hook_name} has restored the best weights, but for {', '.join(gone[:3])}, now gone.")
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"weights": self._weights}
@@ -75,9 +108,17 @@ class _Keeper(Watcher):
     def reset(self) -> None:
         super().reset()
         self._weights = None
+        self._validated = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_model": None}
+        return {**vars(self), "_model": None, "_optimizer": None, "_validated": None}
+
+
+def _scored_weights(event: TrainingEvent) -> dict[str, Any]:
+    from hooklib import tensors
+
+    with tensors.evaluation_weights(event.optimizer):
+        return tensors.copy_weights(event.model, event.access.averaged_weights)
 
 
 @also_takes(JUDGING_ARGUMENTS)

@@ -33,6 +33,7 @@ def attach(
     keep_last: int | None = 3,
     resume: bool | str | os.PathLike[str] = False,
     distributed: bool = True,
+    writes_lr: bool = False,
 ) -> Run:
     """Start a run of hooks in your own loop.
 
@@ -51,6 +52,8 @@ def attach(
         keep_last: How many checkpoints of each tag to keep. None keeps all.
         resume: True for the newest good checkpoint in `checkpoint_dir`, if there is one, or the path of one.
         distributed: Under `torchrun`, whether all ranks share this run. They must then all attach and report.
+        writes_lr: Whether your loop sets `group["lr"]` itself. It then always finds its own value there, and
+            cuts are put in for the length of each update only.
 
     >>> optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=0.1)
     >>> run = attach([hl.ReduceLROnPlateau(factor=0.5)], optimizer=optimizer)
@@ -63,7 +66,7 @@ def attach(
     emitted: tuple[Any, ...] = (emits,) if isinstance(emits, type) else tuple(emits)
     names = (metric_names,) if isinstance(metric_names, str) else tuple(metric_names or ())
     host = _own_loop(emitted)
-    optimizers = Optimizers(optimizer, scheduler, schedule_unit, hosted=True)
+    optimizers = Optimizers(optimizer, scheduler, schedule_unit, hosted=True, writes_lr=writes_lr)
     ranks = current_ranks() if distributed else Ranks()
     scaler = scaler or getattr(optimizer, "scaler", None)  # Accelerate keeps it there
     if checkpoint_dir is None:

@@ -70,7 +70,7 @@ class Lifecycle:
             history=self.state.history,
             host=host.name,
             real_rates=optimizers.real,
-            counts_steps=optimizers.first is not None,
+            counts_steps=optimizers.first is not None and optimizers.first.sees_updates,
         )
         self.sender = Sender(self.state, optimizers, ranks, host, access)
         self.roster = Roster(hooks, self.sender, self.state, self.captures, defaults, profile)
@@ -101,15 +101,18 @@ class Lifecycle:
         self.snapshots.check(snapshot, subject)
         self.claim()
         self.snapshots.load(snapshot, subject)
+        if self.is_running:
+            self.optimizers.warn_of_other_rates()
 
     def begin(self, *, hook_steps: bool = False, **access: Any) -> None:
         """Start, or go on. With `hook_steps`, the optimizers' own `step` drives the updates."""
         self.claim()
         self.sender.update_access(**access)
         if hook_steps:
-            self._step_hooks = [self._hooks_on(rates) for rates in self.optimizers]
+            self._step_hooks = [self._hooks_on(rates) for rates in self.optimizers if rates.sees_updates]
         self.state.clock.start()
         self.roster.open()
+        self.optimizers.warn_of_other_rates()
         self.settle()
 
     def enter_epoch(self) -> bool:
@@ -172,7 +175,9 @@ class Lifecycle:
         if self.state.orders.saves:
             self.checkpoints.save_requested()
 
-    def finish(self, reason: CompletionReason | None = None, error: BaseException | None = None) -> None:
+    def finish(
+        self, reason: CompletionReason | None = None, error: BaseException | None = None, left_early: bool = False
+    ) -> None:
         """Send `RunCompleted` once, and let go of everything, whatever raises."""
         was_running = self.is_running
         try:
@@ -180,7 +185,7 @@ class Lifecycle:
             while self._step_hooks:
                 self._step_hooks.pop().remove()
             if was_running:
-                self._complete(reason, error)
+                self._complete(reason, error, left_early)
         finally:
             self.state.clock.stop()
             self.checkpoints.close()
@@ -220,6 +225,7 @@ class Lifecycle:
     def _leave_epoch(self) -> None:
         orders = self.state.orders
         for rates in self.optimizers:
+            rates.refresh()  # so that a write as this epoch ends and one as the next begins count as two
             if not rates.per_step and not orders.skip_scheduler:
                 rates.advance()
         orders.pop_skip_scheduler()
@@ -227,7 +233,7 @@ class Lifecycle:
         self.state.position.leave_epoch()
         self.sender.close_scope("epoch")
 
-    def _complete(self, reason: CompletionReason | None, error: BaseException | None) -> None:
+    def _complete(self, reason: CompletionReason | None, error: BaseException | None, left_early: bool) -> None:
         """Every hook gets to clean up, and then the contexts unwind."""
         sender = self.sender
         if reason is None and error is not None:
@@ -238,7 +244,7 @@ class Lifecycle:
             try:
                 sender.close_scope("epoch", error)
             finally:
-                clean_up.send(reason or ("stopped" if self.state.stopped else "normal_completion"))
+                clean_up.send(reason or ("stopped" if self.state.stopped else "normal_completion"), left_early)
             if reason is None:
                 clean_up.carry_out()
                 self.checkpoints.save_requested()

@@ -12,7 +12,7 @@ from hooklib.core import events as e
 from hooklib.core.directives import TrainingDirective
 from hooklib.core.dispatch.calling import merged
 from hooklib.core.dispatch.handler import Need, title
-from hooklib.core.errors import warn
+from hooklib.core.errors import HooklibWarning, warn
 from hooklib.core.metric_names import is_validation
 from hooklib.core.metrics import as_number
 from hooklib.core.registry import HookRegistry
@@ -70,7 +70,7 @@ class Run:
         return self._state.stopped
 
     def epochs(self, n: int) -> Iterator[int]:
-        """The epoch numbers up to `n`, until a hook says stop. At its end the run is closed."""
+        """The epoch numbers up to `n`, until a hook says stop. At its end, or at a `break`, the run is closed."""
         checks.whole_number("The number of epochs", n)
         self._check_open()
         self._run.sender.update_access(max_epochs=n)
@@ -127,7 +127,7 @@ class Run:
         """Put this around your validation, for `around("validation")` hooks and for the weights of `EMA`."""
         self._check_open()
         self._run.ensure_epoch()
-        with self._run.sender.scope("validation"):
+        with self._run.sender.validation():
             yield
 
     def state_dict(self) -> dict[str, Any]:
@@ -143,13 +143,19 @@ class Run:
     def close(self) -> None:
         """Send `RunCompleted`, and take the run off the optimizer. A second call does nothing."""
         run = self._run
-        if not run.is_running or self._in_epochs or run.roster.claims.lost:
+        if not run.is_running or run.roster.claims.lost:
             run.finish("interrupted")
-            return
-        with run.finishing():
-            self._warn_of_idle_hooks()
-            run.settle()
-            run.checkpoints.save_last()
+        elif self._in_epochs and not self.stopped:
+            run.finish("interrupted", left_early=True)
+        else:
+            with run.finishing():
+                if self._in_epochs and self._state.position.in_epoch:  # left by `if run.stopped: break`
+                    run.end_epoch()
+                for rates in run.optimizers:
+                    rates.refresh()  # what the loop wrote after its last update may call for a warning
+                self._warn_of_idle_hooks()
+                run.settle()
+                run.checkpoints.save_last()
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -198,13 +204,21 @@ class Run:
             run.interrupt(signalled)
         except GeneratorExit:
             if not self._in_with:  # otherwise __exit__ follows, and knows why the loop was left
-                run.finish("interrupted")
+                self._close_after_a_break()
             raise
         except BaseException as error:
             run.finish(error=error)
             raise
         finally:
             signals.restore()
+
+    def _close_after_a_break(self) -> None:
+        try:
+            self.close()
+        except HooklibWarning:
+            raise  # a filter has made it an error
+        except Exception as error:
+            warn(f"Closing the run raised {error!r}, which a break cannot pass on. To get it, loop inside `with run:`.")
 
     def _prepare_loop(self) -> None:
         position = self._state.position

@@ -30,7 +30,7 @@ def prepare(model: torch.nn.Module, optimizer: Any, device: torch.device, ranks:
     spread = bool(sharded_modules(model)) or any(is_a(shell, "DistributedDataParallel") for shell in shells(model))
     if not spread:
         model.to(device)
-        if optimizer.state:
+        if getattr(optimizer, "state", None):
             optimizer.load_state_dict(optimizer.state_dict())  # which moves it to where the parameters are
     if not set(gradients.parameters_of(optimizer)) & set(model.parameters()):
         when = "after fully_shard" if any(map(is_sharded, model.parameters())) else "from model.parameters()"

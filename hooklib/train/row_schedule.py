@@ -106,7 +106,7 @@ class RowSchedule:
         if run.replicas:
             run.replicas.share_buffers()
         between_batches = self._signals.check if run.ranks.size == 1 else lambda: None  # ranks validate unevenly
-        with run.sender.scope("validation"):
+        with run.sender.validation():
             values = self._evaluator(self._sets, between_batches)
         self._validated = (self._position.epoch, self._position.step)
         return values

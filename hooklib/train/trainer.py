@@ -11,14 +11,16 @@ from typing import Any, Literal
 
 import torch
 
+from hooklib.algorithms.schedule_free import ScheduleFree
 from hooklib.backend import randomness
-from hooklib.backend.wrappers import bare_model, is_a
+from hooklib.backend.schedule_free import evaluation_weights, is_schedule_free
+from hooklib.backend.wrappers import bare_model, bare_optimizer, is_a
 from hooklib.core import checks
 from hooklib.core import events as e
 from hooklib.core.directives import actions_on
 from hooklib.core.errors import warn
 from hooklib.core.hooks import signatures
-from hooklib.core.hooks.hook import HookLike
+from hooklib.core.hooks.hook import HookLike, TrainerHook, as_hook
 from hooklib.core.registry import HookRegistry
 from hooklib.reporting.progress import ProgressBar
 from hooklib.run.delivery.host import NO_FOLDER, Host, Lacks
@@ -28,7 +30,7 @@ from hooklib.run.rates.optimizers import Optimizers
 from hooklib.run.resuming import Resume, open_and_resume
 from hooklib.run.saving.folder import FolderSaver
 from hooklib.run.saving.signals import Signals
-from hooklib.run.state.position import Position
+from hooklib.run.state.position import Phase, Position
 from hooklib.run.state.run_state import RunState
 from hooklib.train import parallel
 from hooklib.train.data import devices
@@ -127,7 +129,7 @@ class Trainer:
             scaler=self._precision.scaler,
             saver=None if checkpoint_dir is None else FolderSaver(checkpoint_dir, keep_last, network, ranks),
             profile=profile,
-            defaults=[ProgressBar()] if progress else [],
+            defaults=_default_hooks(optimizer, progress),
         )
         named = named_metrics(metrics)
         self._scores = Scores(named, self._device, ranks)
@@ -191,9 +193,11 @@ class Trainer:
         try:
             with run.finishing():
                 loop = self._assemble(plan, train, val, resume, signals)
-                if is_over := loop.is_over():
+                lacks_only_its_end = self._pause.random is not None and run.state.position.phase is not Phase.OPEN
+                is_done = loop.is_over() and not lacks_only_its_end
+                if is_done:
                     warn(_nothing_to_do(run.state))
-                if resume or not is_over:  # a finished run that was just loaded still ends as it did, with its clean-up
+                if resume or not is_done:  # a finished run that was just loaded still ends as it did, with its clean-up
                     self._train(loop)
         finally:
             signals.restore()
@@ -205,7 +209,8 @@ class Trainer:
         Args:
             loader: The batches, or several sets of them by name.
         """
-        return self._evaluator(self._evaluator.sets(loader, ""))
+        with evaluation_weights(self._run.sender.access.optimizer):
+            return self._evaluator(self._evaluator.sets(loader, ""))
 
     def clear_stop(self) -> None:
         """Let a run that a hook has stopped go on at the next `fit`, also if that resumes it from a checkpoint."""
@@ -268,6 +273,13 @@ class Trainer:
 _ARGUMENTS = inspect.signature(Trainer).parameters.keys() - {"hooks"}
 
 
+def _default_hooks(optimizer: Any, progress: bool) -> list[TrainerHook]:
+    hooks: list[TrainerHook] = [ProgressBar()] if progress else []
+    if is_schedule_free(bare_optimizer(optimizer)):
+        hooks.append(as_hook(ScheduleFree()))
+    return hooks
+
+
 def _passes(feed: Feed, position: Position, evaluator: Evaluator) -> Iterator[Callable[[], Any]]:
     """A function for each training batch, which runs the model on it."""
     batches = itertools.islice(feed.data, feed.length or position.batch)
@@ -277,9 +289,11 @@ def _passes(feed: Feed, position: Position, evaluator: Evaluator) -> Iterator[Ca
 def _check_torch_objects(model: Any, optimizer: Any) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {model!r}.")
-    if not isinstance(optimizer, torch.optim.Optimizer):
+    if isinstance(optimizer, type) or not all(
+        hasattr(optimizer, name) for name in ("param_groups", "step", "zero_grad")
+    ):
         raise TypeError(f"optimizer must be one torch optimizer, not {optimizer!r}. For several, use attach.")
-    if not signatures.accepts(type(optimizer).step, 1):
+    if hasattr(type(optimizer), "step") and not signatures.accepts(type(optimizer).step, 1):
         raise TypeError(f"{type(optimizer).__name__} needs a closure. Write the loop yourself, and use attach.")
 
 

@@ -95,7 +95,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(misfit):
     fit(hl.EarlyStopping())
     model, path = mlp(seed=5, norm=misfit == "keys"), Path("run", listing()[-1])
     if misfit == "version":
-        torch.save(torch.load(path) | {"version": 2}, path)
+        torch.save(torch.load(path) | {"version": 99}, path)
     if misfit == "shape":
         model[4] = torch.nn.Linear(8, 5)
     optimizer = torch.optim.Adam(model.parameters()) if misfit == "optimizer" else sgd(model)

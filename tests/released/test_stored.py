@@ -85,10 +85,15 @@ def test_a_mid_epoch_checkpoint_with_every_stateful_hook_resumes():
     assert hl.History.load("run/logs/rows.csv").rows == history.rows
 
 
-def test_a_checkpoint_is_written_with_the_keys_of_version_1():
+def in_version_2(keys):
+    rates = ["per_step", "loop_writes", "written_over_a_cut", "groups/0/built", "groups/0/written"]
+    return sorted({*keys, "averaged", *(f"/rates//{key}" for key in rates)})
+
+
+def test_a_checkpoint_is_written_with_the_keys_of_version_2():
     samples.with_every_stateful_hook("run")[1]()
     written = torch.load(next(Path("run").glob("mid-*")))
-    assert samples.keys_of(written) == samples.keys_of(torch.load(FIXTURES / "mid-epoch.pt"))
+    assert samples.keys_of(written) == in_version_2(samples.keys_of(torch.load(FIXTURES / "mid-epoch.pt")))
 
 
 @pytest.mark.parametrize("name", HOSTS)
@@ -105,6 +110,21 @@ def test_the_hooks_state_in_a_hosts_checkpoint_resumes(name):
 
 
 @pytest.mark.parametrize("name", HOSTS)
-def test_a_hosts_checkpoint_is_written_with_the_keys_of_version_1(name):
+def test_a_hosts_checkpoint_is_written_with_the_keys_of_version_2(name):
     getattr(hosts, name)(samples.host_job("run", 3))
-    assert samples.keys_of(HOSTS[name](Path("run"))) == samples.keys_of(HOSTS[name](FIXTURES / name))
+    assert samples.keys_of(HOSTS[name](Path("run"))) == in_version_2(samples.keys_of(HOSTS[name](FIXTURES / name)))
+
+
+@pytest.mark.parametrize(
+    ("path", "key"),
+    [
+        ("in_lightning/own.ckpt", "slope.w"),
+        ("in_transformers/checkpoint-6", "slope.w"),
+        ("in_ignite/checkpoint_6.pt", "w"),
+    ],
+)
+def test_the_average_in_a_hosts_checkpoint_opens(path, key):
+    job = samples.host_job("run", 3)
+    hosts.in_trainer(job)
+    expected = job.hooks[0].averaged_model().w.item()
+    assert hl.load_weights(FIXTURES / path, averaged=True)[key].item() == pytest.approx(expected)

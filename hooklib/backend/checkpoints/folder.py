@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hooklib.backend.checkpoints import files
+from hooklib.backend.checkpoints import files, hosts
 from hooklib.backend.checkpoints.format import DamagedError
 from hooklib.backend.checkpoints.lock import Lock
 from hooklib.backend.ranks import Ranks
@@ -94,7 +94,8 @@ def load_weights(path: str | os.PathLike[str], *, tag: str | None = None, averag
     """Just the weights of a checkpoint, for `model.load_state_dict`.
 
     Args:
-        path: A checkpoint, or a folder, of which the newest good one is taken.
+        path: A checkpoint, or a folder, of which the newest good one is taken. It may also be one checkpoint that
+            Lightning, Transformers or Ignite has written.
         tag: In a folder, look only at the checkpoints with this tag.
         averaged: Whether to give the average of `EMA` or `SWA` in place of the live weights.
 
@@ -103,11 +104,16 @@ def load_weights(path: str | os.PathLike[str], *, tag: str | None = None, averag
     >>> model.load_state_dict(load_weights("run"))
     <All keys matched successfully>
     """
-    state = files.read(locate(path, tag), None, Ranks(), only=("model", "averaged"))
-    if "model" not in state or (averaged and not state["averaged"]):
-        missing = "an average: no EMA or SWA had started" if "model" in state else "weights: its run had no model"
-        raise CheckpointError(f"{path} does not hold {missing}.")
-    return dict(state["model"]) | (state["averaged"] if averaged else {})
+    state = hosts.read(Path(path).expanduser())
+    if state is None:
+        state = files.read(locate(path, tag), None, Ranks(), only=("model", "averaged"))
+    if averaged and state["averaged"]:
+        return {**state.get("model", {}), **state["averaged"]}
+    if "model" not in state:
+        raise CheckpointError(f"{path} does not hold weights: its run had no model, or saved only an adapter.")
+    if averaged:
+        raise CheckpointError(f"{path} does not hold an average: no EMA or SWA had started, or its state was left out.")
+    return dict(state["model"])
 
 
 def locate(path: str | os.PathLike[str], tag: str | None = None) -> Path:

@@ -7,7 +7,8 @@ from typing import Any
 
 from hooklib.core.errors import CheckpointError
 
-HEADER = {"format": "hooklib.checkpoint", "version": 1}
+VERSION = 2
+HEADER = {"format": "hooklib.checkpoint", "version": VERSION}
 
 
 class DamagedError(CheckpointError):
@@ -17,8 +18,8 @@ class DamagedError(CheckpointError):
 def check(state: Any, subject: str) -> None:
     if not isinstance(state, Mapping) or state.get("format") != HEADER["format"]:
         raise DamagedError(f"{subject} is not a hooklib checkpoint.")
-    if state.get("version") != HEADER["version"]:
+    if state.get("version") not in range(1, VERSION + 1):
         raise CheckpointError(
             f"{subject} has format version {state.get('version')!r}, and this hooklib reads up to "
-            f"version {HEADER['version']}. Upgrade hooklib to open a newer one."
+            f"version {VERSION}. Upgrade hooklib to open a newer one."
         )

@@ -33,8 +33,10 @@ class CleanUp:
         self._route = route
         self._verdicts: list[Verdict] = []
 
-    def send(self, reason: CompletionReason) -> None:
-        event = RunCompleted(self._sender.access, self._sender.identity(), completion_reason=reason)
+    def send(self, reason: CompletionReason, left_early: bool) -> None:
+        event = RunCompleted(
+            self._sender.access, self._sender.identity(), completion_reason=reason, left_early=left_early
+        )
         for handler in self._route:
             try:
                 event = dispatch((handler,), event, self._verdicts)

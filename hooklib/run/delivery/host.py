@@ -50,8 +50,8 @@ class Host:
         """This host, less what these optimizers rule out."""
         obstacles = {action: optimizers.obstacle(action) for action in actions_on("rates", "update")}
         lacks: dict[object, str] = {action: why for action, why in obstacles.items() if why}
-        if not optimizers.first:
-            lacks |= dict.fromkeys(e.OPTIMIZER_EVENTS, lacks["lr_scales"])
+        if why := optimizers.why_updates_are_unseen():
+            lacks |= dict.fromkeys(e.OPTIMIZER_EVENTS, why)
         return evolve(self.without(lacks), schedule_per_step=any(rates.per_step for rates in optimizers))
 
     def admits(self, handler: Handler) -> bool:

@@ -43,6 +43,7 @@ class Sender:
         self._optimizers = optimizers
         self._ranks = ranks
         self._scopes = Scopes()
+        self._rows_at_validation: int | None = None  # when the open one began, if it has contexts
         self._dispatch = self.agreement.dispatch if self.agreement else dispatch
         self.use_host(host)
         self.update_access(
@@ -157,9 +158,32 @@ class Sender:
         if route:
             made = collect(route, e.ScopeOpening(self.access, self.identity(), scope=scope))
             self._scopes.enter(scope, [context for _, context in made])
+            if made and scope == "validation":
+                self._rows_at_validation = len(self._state.history)
 
     def close_scope(self, scope: e.Scope, error: BaseException | None = None) -> None:
         self._scopes.close(scope, error)
+
+    def close_validation(self) -> None:
+        """Leave a validation whose values are still to be reported. Hooks get a last look at its weights."""
+        awaits_its_row = self.is_open("validation") and self._rows_at_validation == len(self._state.history)
+        self._rows_at_validation = None
+        try:
+            if awaits_its_row:
+                self.inform(e.WeightsValidated, self.wants[e.WeightsValidated])
+        finally:
+            self.close_scope("validation")
+
+    @contextmanager
+    def validation(self) -> Iterator[None]:
+        self._rows_at_validation = None
+        try:
+            self.open_scope("validation")
+            yield
+        except BaseException as error:
+            self.close_scope("validation", error)
+            raise
+        self.close_validation()
 
     @contextmanager
     def scope(self, scope: e.Scope) -> Iterator[None]:

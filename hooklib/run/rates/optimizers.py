@@ -9,11 +9,11 @@ from hooklib.backend import param_groups
 from hooklib.backend.param_groups import Group
 from hooklib.backend.wrappers import bare_optimizer, bare_scheduler
 from hooklib.core import checks
-from hooklib.core.directives import TrainingDirective
+from hooklib.core.directives import ACTIONS, TrainingDirective
 from hooklib.core.errors import suggest, warn
 from hooklib.run.rates.rates import Rates
 from hooklib.schedules import Constant, stored
-from hooklib.schedules.schedule import as_schedule
+from hooklib.schedules.schedule import RateFunction, as_schedule
 
 Change = Callable[[Any], Any]
 
@@ -21,16 +21,22 @@ Change = Callable[[Any], Any]
 class Optimizers:
     """The rates of each optimizer by name; a single one has the name "". The first counts the steps."""
 
-    def __init__(self, optimizer: Any, scheduler: Any, unit: str, hosted: bool, foreign: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        optimizer: Any,
+        scheduler: Any,
+        unit: str,
+        hosted: bool,
+        foreign: Collection[str] = (),
+        writes_lr: bool = False,
+    ) -> None:
         checks.choice("schedule_unit", unit, ("epoch", "step"))
         optimizers = _by_name(optimizer)
         schedulers = _schedulers_for(optimizers, scheduler)
-        self.by_name = {
-            name: Rates(
-                bare_optimizer(one), bare_scheduler(schedulers.get(name)), unit == "step", hosted, name in foreign
-            )
-            for name, one in optimizers.items()
-        }
+        self.by_name: dict[str, Rates] = {}
+        for name, one in optimizers.items():
+            own = bare_scheduler(schedulers.get(name))
+            self.by_name[name] = Rates(bare_optimizer(one), own, unit == "step", hosted, name in foreign, writes_lr)
         self.first = next(iter(self.by_name.values()), None)
 
     def __iter__(self) -> Iterator[Rates]:
@@ -44,6 +50,14 @@ class Optimizers:
             for index, group in enumerate(rates.optimizer.param_groups)
         ]
 
+    def _places(self) -> list[tuple[Rates, int]]:
+        return [(rates, index) for rates in self for index in range(len(rates.optimizer.param_groups))]
+
+    def _rated(self) -> list[tuple[str, Rates, int]]:
+        """The id and the place of each group that has a rate."""
+        every = zip(self.groups(), self._places(), strict=True)
+        return [(key, rates, index) for (key, _), (rates, index) in every if rates.has_rates]
+
     def real(self) -> list[float]:
         return [lr for rates in self for lr in rates.real()]
 
@@ -55,12 +69,27 @@ class Optimizers:
             used += [*last, *rates.real()[len(last) :]]
         if len(used) < 2:
             return {"lr": used[0]} if used else {}
-        return {"lr": used[0]} | {f"lr/{key}": lr for (key, _), lr in zip(self.groups(), used, strict=True)}
+        return {"lr": used[0]} | {f"lr/{key}": lr for (key, _, _), lr in zip(self._rated(), used, strict=True)}
+
+    def why_updates_are_unseen(self) -> str | None:
+        if not self.by_name:
+            return "it was given no optimizer: pass optimizer=..."
+        for rates in self:
+            if not rates.sees_updates:
+                return f"{type(rates.optimizer).__name__} lacks torch's step hooks: pass the torch optimizer inside it"
+        return None
 
     def obstacle(self, field: str) -> str | None:
         """Why a directive with this field cannot be carried out on these optimizers, if it cannot."""
-        if not self.by_name:
-            return "it was given no optimizer: pass optimizer=..."
+        sets_rates = field in ("lr_scales", "schedule", "restart_schedule")
+        needs_lending = sets_rates and any(rates.is_written_by_the_loop for rates in self)
+        is_in_an_update = ACTIONS[field].kind == "update" and field != "skip_scheduler_step"
+        if (not self.by_name or is_in_an_update or needs_lending) and (why := self.why_updates_are_unseen()):
+            return why
+        if sets_rates and not any(rates.has_rates for rates in self):
+            return "its optimizer has no learning rate that could be changed: give it an lr"
+        if field == "restart_schedule" and any(rates.torch.is_told_the_time for rates in self if rates.torch):
+            return "the loop tells its scheduler the epoch, which would undo a restart: use a pure schedule"
         if field == "restart_schedule" and not any(rates.scheduler for rates in self):
             return "it has no schedule to restart: pass scheduler=..."
         if field == "scheduler_state_updates" and len([rates for rates in self if rates.torch]) != 1:
@@ -73,9 +102,12 @@ class Optimizers:
         """Carry out the merged directive, all or nothing, and say what each of its parts did to the rates."""
         before = self.real()
         ids, groups = map(list, zip(*self.groups(), strict=True))
-        places = [(rates, index) for rates in self for index in range(len(rates.optimizer.param_groups))]
+        places = self._places()
+        rated = self._rated()
+        rated_ids = [key for key, _, _ in rated]
         planned = param_groups.plan(groups, ids, directive.parameter_group_updates)
-        self._check(directive, ids, [place for place, values in zip(places, planned, strict=True) if "lr" in values])
+        rebased = [place for place, values in zip(places, planned, strict=True) if "lr" in values]
+        self._check(directive, rated_ids, rebased)
         if directive.scheduler_state_updates:
             (scheduler,) = (rates.torch.scheduler for rates in self if rates.torch)
             param_groups.update_scheduler(scheduler, directive.scheduler_state_updates)
@@ -90,15 +122,15 @@ class Optimizers:
                     rates.rebase(index, float(value))
                 else:
                     param_groups.write(group, name, value)
-        shared = _difference(ids, before, self.real())
+        shared = _difference(rated_ids, before, self.real())
         effects = []
         for part in parts:
             before = self.real()
             for scale in part.lr_scales:
-                for rates, index in map(places.__getitem__, param_groups.select(ids, scale.group)):
+                for _, rates, index in map(rated.__getitem__, param_groups.select(rated_ids, scale.group)):
                     rates.scale(index, scale.factor, scale.min_lr)
             if part.lr_scales:
-                effects.append(_difference(ids, before, self.real()) or f"lr stays at {before[0]:.4g}")
+                effects.append(_difference(rated_ids, before, self.real()) or f"lr stays at {before[0]:.4g}")
             else:
                 effects.append(shared if part.restart_schedule or part.schedule or part.parameter_group_updates else "")
         return effects
@@ -119,23 +151,15 @@ class Optimizers:
                 return f"its torch scheduler is {state[name]['scheduler']}, and this run's is {own}"
         return None
 
-    def load_state_dict(self, state: Mapping[str, Any], changes: Sequence[Change]) -> None:
+    def warn_of_other_rates(self) -> None:
+        for rates in self:
+            rates.warn_of_another_rate()
+
+    def load_state_dict(self, state: Mapping[str, Any], changes: Sequence[Change], step: int, epochs_done: int) -> None:
         """`changes` lead from the original schedule to the saved one, where that was code and is not stored."""
         for name, rates in self.by_name.items():
-            rates.load_state_dict(state[name])
-            rebuilt = rates.original or Constant()
-            for change in changes:
-                rebuilt = as_schedule(change(rebuilt))
-            if state[name]["schedule"] is None:
-                continue
-            saved = stored.load(state[name]["schedule"])
-            if not isinstance(saved, stored.Unstored) or changes:
-                rates.pure = rebuilt if isinstance(saved, stored.Unstored) else saved
-            else:
-                warn(
-                    f"A hook had replaced the schedule by {saved!r}, which is code and was not saved, so the "
-                    "resume is not exact. Build it from hooklib.schedules, or pass it as the scheduler."
-                )
+            schedule = _schedule_to_resume(rates.original, state[name]["schedule"], changes)
+            rates.load_state_dict(state[name], schedule, step if rates.per_step else epochs_done)
 
     def _check(self, directive: TrainingDirective, ids: list[str], rebased: list[tuple[Rates, int]]) -> None:
         for scale in directive.lr_scales:
@@ -150,6 +174,26 @@ class Optimizers:
                     "The scheduler had already moved when the run got it, so its start is unknown. "
                     "Hand it over before stepping it or loading its state."
                 )
+
+
+def _schedule_to_resume(
+    original: RateFunction | None, replacement: dict[str, Any] | None, changes: Sequence[Change]
+) -> RateFunction | None:
+    rebuilt = original or Constant()
+    for change in changes:
+        rebuilt = as_schedule(change(rebuilt))
+    if replacement is None:
+        return original
+    saved = stored.load(replacement)
+    if not isinstance(saved, stored.Unstored):
+        return saved
+    if changes:
+        return rebuilt
+    warn(
+        f"A hook had replaced the schedule by {saved!r}, which is code and was not saved, so the "
+        "resume is not exact. Build it from hooklib.schedules, or pass it as the scheduler."
+    )
+    return original
 
 
 def _by_name(optimizer: Any) -> dict[str, Any]:
@@ -188,6 +232,6 @@ def _difference(ids: list[str], before: list[float], after: list[float]) -> str:
         for key, old, new in zip(ids, before, after, strict=True)
         if abs(new - old) > 1e-12 * old
     }
-    if len(changes) == len(ids) and len(set(changes.values())) == 1:
+    if changes and len(changes) == len(ids) and len(set(changes.values())) == 1:
         return f"lr {changes[ids[0]]}"
     return ", ".join(f"lr/{key} {change}" for key, change in changes.items())

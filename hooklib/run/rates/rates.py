@@ -1,11 +1,12 @@
 """One optimizer's learning rates: a group's rate is its schedule times its factor.
 
-Where nobody else moves the rate, `param_groups` shows the real one. Where someone else steps a scheduler,
-it must find its own value there, so the real rate is only lent for the length of each update.
+Where nobody else moves the rate, `param_groups` shows the real one. Where someone else writes it, as a scheduler does,
+they must find their own value there, so the real rate is only lent for the length of each update.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,17 +15,23 @@ from attrs import define
 
 from hooklib.backend.param_groups import Group, write
 from hooklib.backend.schedulers import TorchSchedule, is_torch_scheduler
+from hooklib.backend.wrappers import has_rates, has_step_hooks
 from hooklib.core import checks
+from hooklib.core.errors import warn
+from hooklib.run.rates.writes import LoopWrites
 from hooklib.schedules.schedule import RateFunction, as_schedule
 
-_SAVED = ("base", "scheduled", "stretch", "factor")
-_LEFT_BEHIND: WeakKeyDictionary[Any, list[_Rate]] = WeakKeyDictionary()
+_SAVED = ("base", "scheduled", "stretch", "factor", "written")
+_LEFT_BEHIND: WeakKeyDictionary[Any, list[_Rate]] = WeakKeyDictionary()  # by a run with a pure schedule
+_LAST_SEEN: WeakKeyDictionary[Any, list[_Rate]] = WeakKeyDictionary()  # by any run
 
 
 @define(eq=False)
 class _Rate:
     base: float
     scheduled: float  # the schedule's value
+    built: float  # the rate that the user's code built the group with
+    written: bool = False  # whether `scheduled` came from outside
     stretch: float = 1.0  # a new base over the one that a torch scheduler was built with
     factor: float = 1.0  # the cuts
     group: Group | None = None  # as last seen, with what was in it:
@@ -37,33 +44,52 @@ class _Rate:
 
 
 class Rates:
-    """`scheduler` is a pure schedule, a torch scheduler or None. With `hosted`, someone else steps a torch one."""
+    """An optimizer that chooses its own rate has none here.
 
-    def __init__(self, optimizer: Any, scheduler: Any, per_step: bool, hosted: bool, foreign: bool = False) -> None:
+    Args:
+        scheduler: A pure schedule, a torch scheduler or None.
+        hosted: Whether someone else's loop steps the optimizer, and its torch scheduler.
+        foreign: Whether that loop steps a scheduler which is not given.
+        writes_lr: Whether it has said that it sets the rates itself.
+    """
+
+    def __init__(
+        self,
+        optimizer: Any,
+        scheduler: Any,
+        per_step: bool,
+        hosted: bool,
+        foreign: bool = False,
+        writes_lr: bool = False,
+    ) -> None:
         self.optimizer = optimizer
         self.per_step = per_step
-        self.torch = TorchSchedule(scheduler, optimizer) if is_torch_scheduler(scheduler) else None
+        self.has_rates = has_rates(optimizer)
+        self.sees_updates = not hosted or has_step_hooks(optimizer)
+        self.torch = TorchSchedule(scheduler, optimizer, hosted) if is_torch_scheduler(scheduler) else None
         self.original = None if self.torch or scheduler is None else as_schedule(scheduler)
         self.pure: RateFunction | None = self.original
+        self._check_can_follow()
         self.foreign = foreign or (hosted and self.torch is not None)
+        self._writes_lr = writes_lr
+        self._loop_writes = LoopWrites()
         self.t = 0
         self.used: list[float] | None = None  # the rates of the last update
         self._rates: list[_Rate] = []
         self._real: list[float] = []
         self._lent = False
         self._restarted = False  # and no update has used t = 0 yet
+        self._unanswered: list[Mapping[str, Any]] = []  # a resumed run's groups, until a hook sets a rate
         self._unsettled = False  # whether an update needs more than a glance at the groups
-        left = _LEFT_BEHIND.get(optimizer, []) if self.pure else []
-        for group, earlier in zip(optimizer.param_groups, left, strict=False):
-            if group["lr"] == earlier.shown:  # a new schedule starts from the base, not from an old one's end
-                write(group, "lr", earlier.base)
-        self.refresh()
-        if self.pure:
-            _LEFT_BEHIND[optimizer] = self._rates
+        self._start_from_earlier_runs()
 
     @property
     def scheduler(self) -> Any:
         return self.pure or (self.torch and self.torch.scheduler)
+
+    @property
+    def is_written_by_the_loop(self) -> bool:
+        return self.foreign or self._writes_lr or self._loop_writes.are_habit
 
     def real(self) -> list[float]:
         self.refresh()
@@ -108,8 +134,7 @@ class Rates:
             self._evaluate()
         elif self.torch and not self.foreign:
             self.refresh()
-            for group, rate in self._pairs():
-                write(group, "lr", rate.scheduled)
+            self._write([rate.scheduled for rate in self._rates])
             self.torch.step(before_any_update=self.used is None)
             self._adopt()
 
@@ -123,12 +148,15 @@ class Rates:
         self._show()
 
     def check_rebase(self, index: int) -> None:
+        if not self.has_rates:
+            raise ValueError(f"This {type(self.optimizer).__name__} has no learning rate that could be set.")
         if self._torch_base(index) == 0:
             raise ValueError("A group whose scheduler was built with the rate 0 cannot be given another base.")
 
     def rebase(self, index: int, lr: float) -> None:
         rate = self._rates[index]
         built_with = self._torch_base(index)
+        self._unanswered = []
         rate.factor = 1.0
         if built_with:
             rate.stretch = lr / built_with
@@ -162,14 +190,21 @@ class Rates:
             "t": self.t,
             "restarted": self._restarted,
             "used": self.used,
-            "groups": [{name: getattr(rate, name) for name in _SAVED} for rate in self._rates],
+            "groups": [{name: getattr(rate, name) for name in (*_SAVED, "built")} for rate in self._rates],
+            "per_step": self.per_step,
+            "loop_writes": self._loop_writes.count,
+            "written_over_a_cut": self._loop_writes.over_a_cut,
             "scheduler": type(self.torch.scheduler).__name__ if self.torch else None,
             "start": self.torch and self.torch.start,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.pure = self.original
+    def load_state_dict(self, state: Mapping[str, Any], schedule: RateFunction | None, units_done: int) -> None:
+        """`schedule` may be another than the saved run's. If it counts another unit, it goes on from `units_done`."""
+        self.pure = schedule
+        self._loop_writes = LoopWrites(warned=True)  # loading the optimizer is no write of the loop's
         self.refresh()
+        self._loop_writes = LoopWrites(state["loop_writes"], state["written_over_a_cut"], state["loop_writes"] > 1)
+        self._unanswered = [] if self._writes_lr else list(state["groups"])
         self.t = state["t"]
         self._restarted = state["restarted"]
         self.used = state["used"]
@@ -179,30 +214,97 @@ class Rates:
                     setattr(rate, name, saved[name])
         if self.torch:
             self.torch.start = state["start"]
+        elif state["per_step"] not in (None, self.per_step):
+            self.t = units_done
+        for index, rate in enumerate(self._rates):
+            if self.pure and not rate.written:
+                self._follow(index)
         self._show()
+
+    def warn_of_another_rate(self) -> None:
+        """Say so if the user has changed `lr` in their code, and a resume has overruled it."""
+        saved_groups, self._unanswered = self._unanswered, []
+        for rate, saved in zip(self._rates, saved_groups, strict=False):
+            if saved["built"] is None:
+                continue
+            real = saved["scheduled"] * saved["stretch"] * saved["factor"]
+            known = [saved["built"], saved["base"] * saved["stretch"], saved["scheduled"], real]
+            if not any(math.isclose(rate.built, lr, rel_tol=1e-6) for lr in known):
+                warn(
+                    f"The optimizer was built with lr={rate.built:.4g}, but the saved run's with {saved['built']:.4g}. "
+                    f"The saved rate goes on. For the new one, add the hook set_lr({rate.built:.4g}) | on(ModelReady)."
+                )
+                return
 
     # Keeping the groups and our record of them in agreement
 
     def refresh(self) -> None:
         """Take in new groups, and writes from outside, which count as the schedule's value."""
+        if not self.has_rates:
+            return
         groups = self.optimizer.param_groups
-        self.foreign = self.foreign or (self.torch is None and "initial_lr" in groups[0])
+        if not self.foreign and self.torch is None and "initial_lr" in groups[0]:
+            self._loop_writes.note_scheduler(over_a_cut=any(rate.shown != rate.scheduled for rate in self._rates))
+            self.foreign = True
+        self._take_in_writes()
+        is_mid_run = bool(self._rates)
         for group in groups[len(self._rates) :]:
+            if is_mid_run:
+                self._give_own_tensor(group)
             lr = float(group["lr"])
-            self._rates.append(rate := _Rate(float(group.get("initial_lr", lr)) if self.torch else lr, lr))
+            built = float(group.get("initial_lr", lr))
+            self._rates.append(rate := _Rate(built if self.torch else lr, lr, built))
             self._note(group, rate, lr)
             self._follow(len(self._rates) - 1)
+        self._show()
+
+    def _take_in_writes(self) -> None:
         awaiting_restart = self._restarted and self.foreign and self.torch
+        held_a_cut = []  # for each group that was written
         for group, rate in self._pairs():
             mark = _mark(group["lr"])
             if mark is rate.seen or (type(mark) is tuple and mark == rate.seen):
                 continue
             lr = float(group["lr"])
-            reloaded = group is not rate.group
-            if not awaiting_restart and not (reloaded and lr == _as_stored(group, rate.shown)):
+            reloaded = group is not rate.group and lr == _as_stored(group, rate.shown)
+            if not awaiting_restart and not reloaded:
+                held_a_cut.append(rate.shown != rate.scheduled and not self._lent)
                 rate.scheduled = rate.shown = lr
+                rate.written = True
             self._note(group, rate, lr if awaiting_restart else rate.shown)
-        self._show()
+        if held_a_cut:
+            self._loop_writes.note(over_a_cut=any(held_a_cut))
+            if self.torch:
+                self.torch.check_restart_holds()
+
+    def _give_own_tensor(self, added: Group) -> None:
+        """torch gives a new group the default's very tensor, which by now may hold another group's cut."""
+        for group, rate in self._pairs():
+            default = rate.scheduled if self.is_written_by_the_loop or rate.written else rate.built
+            if group["lr"] is added["lr"] and hasattr(added["lr"], "clone") and default != rate.shown:
+                added["lr"] = added["lr"].clone().fill_(default)
+
+    def _start_from_earlier_runs(self) -> None:
+        """A new schedule starts from the base, and not from where an old one has left the rate."""
+        groups = self.optimizer.param_groups if self.has_rates else []
+        seen = zip(groups, _LAST_SEEN.get(self.optimizer, []), strict=False)
+        built = [earlier.built if group["lr"] == earlier.shown else None for group, earlier in seen]
+        for group, earlier in zip(groups, _LEFT_BEHIND.get(self.optimizer, []) if self.pure else [], strict=False):
+            if group["lr"] == earlier.shown:
+                write(group, "lr", earlier.base)
+        self.refresh()
+        for rate, lr in zip(self._rates, built, strict=False):
+            rate.built = rate.built if lr is None else lr
+        _LAST_SEEN[self.optimizer] = self._rates
+        if self.pure:
+            _LEFT_BEHIND[self.optimizer] = self._rates
+
+    def _check_can_follow(self) -> None:
+        name = type(self.optimizer).__name__
+        if self.pure and not self.has_rates:
+            raise ValueError(f"This {name} has no learning rate that a schedule could set. Give it an lr.")
+        if self.pure and self.per_step and not self.sees_updates:
+            raise ValueError(f"{name} lacks torch's step hooks, so no schedule can move with its steps. Count epochs.")
 
     def _rewind(self) -> None:
         assert self.torch
@@ -229,19 +331,35 @@ class Rates:
         first = self._rates[0]
         if self.pure:
             rate.scheduled = _rate_from(self.pure, rate.base, self.t)
+            rate.written = False
         elif self.torch and not self.foreign and index >= self.torch.groups and first.base:
             rate.scheduled = rate.base * first.scheduled / first.base
 
     def _show(self) -> None:
-        for group, rate in self._pairs():
-            lr = rate.real if self._lent or not self.foreign else rate.scheduled
-            if lr != rate.shown:
-                write(group, "lr", lr)
-                self._note(group, rate, lr)
         self._real = [rate.real for rate in self._rates]
+        only_lends = self.is_written_by_the_loop and self.sees_updates and not self._lent
+        self._write([rate.scheduled for rate in self._rates] if only_lends else self._real)
         self._unsettled = self._restarted or any(rate.shown != rate.real for rate in self._rates)
 
+    def _write(self, lrs: list[float]) -> None:
+        """Groups that share a tensor go on sharing it, as long as they have one rate."""
+        changes = [(*pair, lr) for pair, lr in zip(self._pairs(), lrs, strict=False)]
+        if all(lr == rate.shown for _, rate, lr in changes):
+            return
+        first_lrs: dict[int, float] = {}
+        for group, rate, lr in changes:
+            if hasattr(group["lr"], "clone") and first_lrs.setdefault(id(group["lr"]), lr) != lr:
+                group["lr"] = group["lr"].clone()
+                self._note(group, rate, rate.shown)
+        changes = [(group, rate, lr) for group, rate, lr in changes if lr != rate.shown]
+        for group, _, lr in changes:
+            write(group, "lr", lr)
+        for group, rate, lr in changes:
+            self._note(group, rate, lr)
+
     def _note(self, group: Group, rate: _Rate, lr: float) -> None:
+        if type(group["lr"]) is float and not self.is_written_by_the_loop:
+            group["lr"] += 0.0  # a new object, so that a loop which writes one constant again and again is noticed
         rate.group = group
         rate.seen = _mark(group["lr"])
         rate.shown = lr

@@ -15,6 +15,7 @@ from hooklib.core.hooks.state import state_of
 from hooklib.run.delivery.sender import Sender
 from hooklib.run.history.history import dump_history, load_history
 from hooklib.run.rates.optimizers import Optimizers
+from hooklib.run.saving.migration import upgraded
 from hooklib.run.state.orders import Orders
 from hooklib.run.state.position import Phase, Position
 from hooklib.run.state.run_state import RunState
@@ -52,13 +53,13 @@ class Snapshots:
             "history": dump_history(state.history),
             "repeats": dict(state.journal.repeats),
             "switches": training_state.switches(self._model),
+            "averaged": dict(self._sender.access.averaged_weights),
         }
 
     def whole(self) -> Snapshot:
         """The run's state, with the model, optimizers and random streams."""
         access = self._sender.access
-        more = {"averaged": dict(access.averaged_weights), "random": randomness.capture(access.device)}
-        return self.own() | self._objects.state_dict() | more
+        return self.own() | self._objects.state_dict() | {"random": randomness.capture(access.device)}
 
     def check(self, snapshot: Mapping[str, Any], subject: str) -> None:
         """Refuse a snapshot of either kind that does not fit this run."""
@@ -72,6 +73,7 @@ class Snapshots:
     def load(self, snapshot: Mapping[str, Any], subject: str) -> None:
         """Load a checked snapshot. The hooks come first, so that one which refuses its state has changed nothing."""
         sender = self._sender
+        snapshot = upgraded(snapshot)
         self._load_hooks(snapshot["hooks"])
         if _is_whole(snapshot):
             self._objects.load_state_dict(snapshot)
@@ -87,7 +89,8 @@ class Snapshots:
         sender.update_access()
         changes = sender.inform(RunResumed, sender.wants[RunResumed]).schedule_changes
         in_order = [change for _, change in sorted(changes, key=lambda pair: pair[0])]
-        self._optimizers.load_state_dict(snapshot["rates"], in_order)
+        position = self._state.position
+        self._optimizers.load_state_dict(snapshot["rates"], in_order, position.step, position.epochs_done)
         sender.update_access()
         if _is_whole(snapshot):
             randomness.restore(snapshot["random"], sender.access.device)

@@ -1,0 +1,87 @@
+"""The weights and the average in a checkpoint of Lightning, Transformers or Ignite."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hooklib.backend.checkpoints import format
+from hooklib.backend.wrappers import plain_name
+from hooklib.core.errors import CheckpointError, require
+
+Weights = dict[str, Any]
+
+
+def read(path: Path) -> dict[str, Weights] | None:
+    """`model` and `averaged`, as hooklib's own checkpoint has them. None if this is no host's checkpoint."""
+    if (path / "trainer_state.json").is_file():
+        optimizer = path / "optimizer.pt"
+        return _parts(_transformers_weights(path), _loaded(optimizer) if optimizer.is_file() else {})
+    if not path.is_file():
+        return None
+    try:
+        content = _loaded(path)
+    except CheckpointError:
+        if path.suffix == ".ckpt":
+            raise
+        return None  # it may be one of ours that is damaged
+    if not isinstance(content, Mapping) or "format" in content:
+        return None
+    if "pytorch-lightning_version" in content:
+        return _parts(content["state_dict"], content)
+    if any(_states_in(content)):  # Ignite's holds objects under the names that the user gave them
+        models = [part for part in content.values() if _holds_weights(part)]
+        average = _average_in(content)
+        return _parts(next((model for model in models if average.keys() <= model.keys()), {}), content)
+    return None
+
+
+def _parts(weights: Mapping[str, Any], content: Any) -> dict[str, Weights]:
+    model = {plain_name(name): value for name, value in weights.items()}
+    return {"averaged": _average_in(content)} | ({"model": model} if model else {})
+
+
+def _average_in(content: Any) -> Weights:
+    for state in _states_in(content):
+        if "averaged" in state:
+            return dict(state["averaged"])
+        for hook in state["hooks"].values():  # version 1 has it only in the state of `EMA` or `SWA`
+            own = hook.get("wrapped")
+            if isinstance(own, Mapping) and own.keys() == {"count", "average"}:
+                return dict(own["average"])
+    return {}
+
+
+def _states_in(content: Any) -> Iterator[Mapping[str, Any]]:
+    """The hooks' state, wherever the host has put it."""
+    if isinstance(content, Mapping) and content.get("format") == format.HEADER["format"]:
+        yield content
+    elif isinstance(content, Mapping | list):
+        for part in content.values() if isinstance(content, Mapping) else content:
+            yield from _states_in(part)
+
+
+def _holds_weights(part: Any) -> bool:
+    return isinstance(part, Mapping) and bool(part) and all(isinstance(one, torch.Tensor) for one in part.values())
+
+
+def _transformers_weights(folder: Path) -> Weights:
+    weights: Weights = {}
+    for file in sorted(folder.glob("model*.safetensors")):
+        weights |= require("safetensors.torch", "safetensors", "A checkpoint of Transformers").load_file(file)
+    for file in sorted(folder.glob("pytorch_model*.bin")):
+        weights |= _loaded(file)
+    return weights
+
+
+def _loaded(path: Path) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception as error:
+        raise CheckpointError(
+            f"{path} is damaged, or holds objects that cannot be loaded safely ({type(error).__name__}). "
+            "If it has classes of your own, allow them with torch.serialization.add_safe_globals."
+        ) from error

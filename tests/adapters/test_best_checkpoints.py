@@ -1,0 +1,71 @@
+"""A host's best checkpoint gives the weights that earned the score, and a tagged one survives."""
+
+import json
+from pathlib import Path
+
+import ignite.engine
+import ignite.handlers
+import lightning.pytorch as lightning
+import pytest
+from hosts import Job, in_lightning, in_transformers
+
+import hooklib as hl
+from hooklib.adapters.ignite import attach_engine
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "error::hooklib.HooklibWarning")
+
+
+def averaging_job():
+    job = Job([hl.EMA(0.5)], [], 4)
+    job.val_loss = lambda steps: abs(job.model.w.item() + 3)
+    return job
+
+
+def check_best(path, history, key="slope.w"):
+    best = pytest.approx(min(history["val_loss"]), 1e-6)
+    assert abs(hl.load_weights(path, averaged=True)[key].item() + 3) == best
+    assert abs(hl.load_weights(path)[key].item() + 3) != best
+
+
+def test_lightnings_best_checkpoint_holds_the_average(monkeypatch):
+    best = lightning.callbacks.ModelCheckpoint("best", monitor="val_loss")
+    monkeypatch.setattr(lightning.callbacks, "ModelCheckpoint", lambda *_: best)
+    with pytest.warns(hl.HooklibWarning, match="ModelCheckpoint picks .* reloads the live ones"):
+        history = in_lightning(averaging_job())
+    check_best(best.best_model_path, history)
+
+
+def test_transformers_best_checkpoint_holds_the_average():
+    with pytest.warns(hl.HooklibWarning, match="load_best_model_at_end picks .* reloads the live ones"):
+        history = in_transformers(averaging_job(), load_best_model_at_end=True)
+    check_best(json.loads(Path("run/checkpoint-8/trainer_state.json").read_text())["best_model_checkpoint"], history)
+
+
+def test_ignites_best_checkpoint_holds_the_average():
+    def train_step(engine, batch):
+        job.optimizer.zero_grad(), job.model(batch).backward(), job.optimizer.step()
+
+    job, events = averaging_job(), ignite.engine.Events
+    trainer = ignite.engine.Engine(train_step)
+    evaluator = ignite.engine.Engine(lambda engine, _: engine.state.metrics.update(loss=job.val_loss(0)))
+    run = attach_engine(job.hooks, trainer, evaluator, model=job.model, optimizer=job.optimizer)
+    objects = {"net": job.model, "trainer": trainer}
+    best = ignite.handlers.Checkpoint(objects, "best", score_function=lambda _: -evaluator.state.metrics["loss"])
+    trainer.add_event_handler(events.EPOCH_COMPLETED, lambda: evaluator.run([0]))
+    trainer.add_event_handler(events.EPOCH_COMPLETED, best)
+    with pytest.warns(hl.HooklibWarning, match="Checkpoint picks"):
+        trainer.run(job.data, max_epochs=4)
+    check_best(best.last_checkpoint, run.history, "w")
+
+
+def test_a_tagged_checkpoint_survives_save_total_limit_also_across_a_resume():
+    def train(epochs, resume):
+        job = Job([hl.save("best") | hl.when(hl.improved())], [9, 8, 7, 6, 5, 7, 7, 7, 7], epochs, resume=resume)
+        in_transformers(job, save_total_limit=2)
+
+    train(3, resume=False)
+    train(9, resume=True)
+    names = {path.name for path in Path("run").iterdir()}
+    assert names == {"kept", *(f"best-step{n}" for n in (6, 8, 10)), *(f"checkpoint-{n}" for n in (6, 8, 10, 16, 18))}
+    assert hl.load_weights("run/best-step10")["slope.w"].item() == pytest.approx(-sum(0.9**t for t in range(10)))
+    assert len(list(Path("run/kept").iterdir())) == 3
