@@ -21,13 +21,14 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/dispatch.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/kills.py
+	$(BIN)/python benchmarks/breaks.py
 
 notebooks: .venv/has-test
 	$(BIN)/jupyter-execute --inplace notebooks/*.ipynb
 
 # Uses $(PYTHON) as it is and installs nothing: it needs a CUDA build of torch, with toolz, attrs, tqdm and pytest.
 gpu:
-	$(PYTHON) -m pytest -q tests/train/test_cuda.py
+	$(PYTHON) -m pytest -q -m cuda tests/train/test_cuda.py tests/train/test_devices.py
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
 
 .venv/has-torch: constraints.txt

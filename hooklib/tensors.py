@@ -8,12 +8,22 @@ They see through `torch.compile`, DDP and `fully_shard`.
 False
 """
 
+from hooklib.backend.foreach import foreach_groups
 from hooklib.backend.gradients import drop_gradients, gradients_of, multiply, parameters_of, total_norm
+from hooklib.backend.loaders import side_pass
+from hooklib.backend.moving import mover
 from hooklib.backend.randomness import preserved_randomness
 from hooklib.backend.schedule_free import evaluation_weights, is_schedule_free
 from hooklib.backend.trees import tree_leaves, tree_map
 from hooklib.backend.weights import assign, copy_weights, preserved_modes, preserved_values, set_weights, sharded_like
-from hooklib.backend.wrappers import bare_model, named_modules, named_parameters, reshard, sharded_modules
+from hooklib.backend.wrappers import (
+    bare_model,
+    named_modules,
+    named_parameters,
+    outside_parameters,
+    reshard,
+    sharded_modules,
+)
 
 __all__ = [
     "assign",
@@ -21,11 +31,14 @@ __all__ = [
     "copy_weights",
     "drop_gradients",
     "evaluation_weights",
+    "foreach_groups",
     "gradients_of",
     "is_schedule_free",
+    "mover",
     "multiply",
     "named_modules",
     "named_parameters",
+    "outside_parameters",
     "parameters_of",
     "preserved_modes",
     "preserved_randomness",
@@ -34,6 +47,7 @@ __all__ = [
     "set_weights",
     "sharded_like",
     "sharded_modules",
+    "side_pass",
     "total_norm",
     "tree_leaves",
     "tree_map",

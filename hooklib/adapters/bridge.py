@@ -19,10 +19,10 @@ from hooklib.run.delivery.host import Host, Lacks
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.rates.optimizers import Optimizers
 from hooklib.run.run import Run
-from hooklib.run.saving.saver import Saver
+from hooklib.run.saving.saver import Location, Saver
 from hooklib.run.state.means import Mean, reduce_means
 
-__all__ = ["ADVICE", "STATE_KEY", "Bridge", "HasRun", "Host", "Lacks", "Saver"]
+__all__ = ["ADVICE", "STATE_KEY", "Bridge", "HasRun", "Host", "Lacks", "Location", "Saver"]
 STATE_KEY = "hooklib"
 ADVICE = "it keeps the step to itself. Use hooklib.Trainer for this hook"
 
@@ -96,12 +96,16 @@ class Bridge:
 
     # The course of training
 
-    def begin(self, **access: Any) -> None:
+    def begin(self, will_save: bool = False, **access: Any) -> None:
+        """If the host `will_save`, state that it could not save is refused now."""
         self.is_starting = True
         if self.should_stop:
             warn(f"The run has stopped, so there is nothing to resume: {self.run.history.stop_reason}")
         try:
             self._run.begin(hook_steps=True, **access)
+            if will_save:
+                self._run.checkpoints.check_can_save(whole=False)
+            self._run.settle()
         except BaseException as error:
             self.fail(error)
             raise

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
-from hooklib.adapters.bridge import ADVICE, STATE_KEY, Bridge, Host, Saver
+from torch import Tensor
+
+from hooklib.adapters.bridge import ADVICE, STATE_KEY, Bridge, Host, Location, Saver
+from hooklib.backend.devices import most_precise
 from hooklib.backend.wrappers import is_a
 from hooklib.core import events as e
 from hooklib.core.errors import require, warn
@@ -81,7 +83,7 @@ class _Saver(Saver):
         self._trainer = trainer
         self._checkpoint = checkpoint
 
-    def write(self, tag: str | None, path: Path | None, snapshot: Callable[[], Any]) -> None:
+    def write(self, tag: str | None, path: Location | None, snapshot: Callable[[], Any]) -> None:
         self._checkpoint(self._trainer)
 
 
@@ -131,8 +133,10 @@ class _Link:
         output = trainer.state.output
         loss: Any = output.get("loss") if isinstance(output, Mapping) else output
         if isinstance(loss, float) or getattr(loss, "ndim", None) == 0:
-            loss = loss.detach() if hasattr(loss, "detach") else loss
-            self._total = self._total + loss
+            loss = loss.detach().clone() if isinstance(loss, Tensor) else loss
+            self._total = self._total + (
+                loss.to(most_precise(loss.device)) if isinstance(loss, Tensor) else float(loss)
+            )
             self._count += 1
         else:
             loss = None

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import importlib
-from collections import defaultdict
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from hooklib.adapters.bridge import ADVICE, Bridge, HasRun, Host, Lacks, Saver
+from hooklib.adapters.bridge import ADVICE, Bridge, HasRun, Host, Lacks, Location, Saver
 from hooklib.backend.checkpoints.folder import DEFAULT_TAG
 from hooklib.backend.wrappers import is_a
 from hooklib.core import checks
@@ -78,7 +78,7 @@ class HooksCallback(HasRun, _Callback):
         self._latest = Bridge(
             self.hooks,
             HOST.without(_CLIPS if trainer.gradient_clip_val else {}),
-            _Saver(trainer, self._keep_last),
+            _Saver(trainer, self._keep_last, goes_on=bool(self._loaded)),
             validates=trainer.enable_validation,
             model=trainer.model,
             scaler=getattr(trainer.precision_plugin, "scaler", None),
@@ -95,6 +95,7 @@ class HooksCallback(HasRun, _Callback):
             trainer.callbacks.insert(place, _AfterTheModule(self._end_epoch))
         length = trainer.num_training_batches
         self._bridge.begin(
+            will_save=bool(trainer.checkpoint_callbacks),
             model=pl_module,
             max_epochs=max(trainer.max_epochs or 0, 0) or None,
             max_steps=max(trainer.max_steps, 0) or None,
@@ -193,23 +194,39 @@ class _AfterTheModule(_Monitoring):
 
 
 class _Saver(Saver):
-    def __init__(self, trainer: Any, keep_last: int | None) -> None:
+    """A run that `goes_on` from a checkpoint takes the files that it finds in its folder for its own."""
+
+    def __init__(self, trainer: Any, keep_last: int | None, goes_on: bool) -> None:
         self._trainer = trainer
         self._keep_last = keep_last
-        self._written: dict[str | None, list[Path | None]] = defaultdict(list)
+        self._goes_on = goes_on
+        self._names: dict[str, list[str]] = {}  # by tag, the oldest first
 
-    def next_path(self, tag: str | None, epoch: int, step: int) -> Path:
-        trainer = self._trainer
-        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or Path(trainer.default_root_dir, "checkpoints")
-        return Path(folder, f"{tag or DEFAULT_TAG}-epoch{epoch}-step{step}.ckpt")
+    def next_path(self, tag: str | None, epoch: int, step: int) -> Location:
+        return self._location(f"{tag or DEFAULT_TAG}-epoch{epoch}-step{step}.ckpt")
 
-    def write(self, tag: str | None, path: Path | None, snapshot: Callable[[], Any]) -> None:
+    def write(self, tag: str | None, path: Location | None, snapshot: Callable[[], Any]) -> None:
         self._trainer.save_checkpoint(path)
-        written = self._written[tag]
-        if path not in written:
-            written.append(path)
-        while self._keep_last and len(written) > self._keep_last:
-            self._trainer.strategy.remove_checkpoint(written.pop(0))
+        tag = tag or DEFAULT_TAG
+        newest = Path(str(path)).name
+        earlier = self._names.get(tag) or (self._found(tag) if self._goes_on else [])
+        names = self._names[tag] = [*(name for name in earlier if name != newest), newest]
+        while self._keep_last and len(names) > self._keep_last:
+            self._trainer.strategy.remove_checkpoint(self._location(names.pop(0)))
+
+    def _folder(self) -> str:
+        trainer = self._trainer
+        return str(getattr(trainer.checkpoint_callback, "dirpath", None) or f"{trainer.default_root_dir}/checkpoints")
+
+    def _location(self, name: str) -> Location:
+        folder = self._folder()
+        return f"{folder.rstrip('/')}/{name}" if "://" in folder else Path(folder, name)
+
+    def _found(self, tag: str) -> list[str]:
+        files, folder = require("fsspec", "fsspec", "Lightning").core.url_to_fs(self._folder())
+        paths = files.ls(folder, detail=False) if files.isdir(folder) else []
+        matches = [re.fullmatch(rf"{re.escape(tag)}-epoch(\d+)-step(\d+)\.ckpt", Path(path).name) for path in paths]
+        return [match[0] for match in sorted(filter(None, matches), key=lambda match: (int(match[2]), int(match[1])))]
 
 
 def _optimizers(trainer: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hooklib.adapters import kept_folders
-from hooklib.adapters.bridge import ADVICE, STATE_KEY, Bridge, HasRun, Host, Lacks, Saver
+from hooklib.adapters.bridge import ADVICE, STATE_KEY, Bridge, HasRun, Host, Lacks, Location, Saver
 from hooklib.backend.wrappers import bare_optimizer, bare_scheduler, is_a
 from hooklib.core import checks
 from hooklib.core import events as e
@@ -74,7 +74,8 @@ class HooksCallback(HasRun, TrainerCallback):
         )
         bridge.resume(optimizer.param_groups[0].pop(STATE_KEY, None), state.global_step)
         self._handle = optimizer.register_state_dict_post_hook(self._add_state)
-        bridge.begin(max_epochs=state.num_train_epochs, max_steps=state.max_steps)
+        will_save = args.save_strategy != "no" and not args.save_only_model
+        bridge.begin(will_save, max_epochs=state.num_train_epochs, max_steps=state.max_steps)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._ending = False
@@ -163,7 +164,7 @@ class _Saver(Saver):
     _wanted = False
     _tags: tuple[str, ...] = ()  # of the checkpoint that is to come
 
-    def write(self, tag: str | None, path: Path | None, snapshot: Callable[[], Any]) -> None:
+    def write(self, tag: str | None, path: Location | None, snapshot: Callable[[], Any]) -> None:
         self._wanted = True
         if tag is not None:
             self._tags = (*self._tags, tag)

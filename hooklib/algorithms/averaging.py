@@ -33,6 +33,7 @@ class _Averaging(TrainerHook):
     """Keeps an average of the parameters, in at least fp32, and swaps it in for validation."""
 
     decides = ()
+    changes_weights = True
     _model: Any = None
     _access: Any = None
     _is_sharded = False
@@ -61,7 +62,7 @@ class _Averaging(TrainerHook):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.count = state["count"]
-        self._average = {name: tensor.clone() for name, tensor in state["average"].items()}
+        self._average = _clones(state["average"])
         self._forget_the_parameters()
 
     def reset(self) -> None:
@@ -143,7 +144,8 @@ class _Averaging(TrainerHook):
             p if p.dtype == mean.dtype else p.to(mean.dtype)
             for p, mean in zip(self._live.values(), average.values(), strict=True)
         ]
-        torch._foreach_lerp_(list(average.values()), live, share)
+        for means, values in tensors.foreach_groups(average.values(), live):
+            torch._foreach_lerp_(means, values, share)
         return average
 
     @contextmanager
@@ -179,6 +181,10 @@ def _precise(dtype: torch.dtype) -> torch.dtype:
     if dtype.is_complex:
         return torch.promote_types(dtype, torch.complex64)
     return dtype if dtype == torch.float64 else torch.float32
+
+
+def _clones(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in named.items()}
 
 
 def _precise_copy(parameter: Tensor) -> Tensor:
@@ -228,6 +234,7 @@ class SWA(_Averaging):
 
     trigger = (EpochCompleted,)
     _added_at: tuple[int, int] | None = None  # the epoch and step whose weights are the last in the mean
+    _before: dict[str, Tensor] | None = None  # the mean without them, if their epoch may yet go on
 
     def __init__(self, start_epoch: int, *, loader: Iterable[Any] | None = None) -> None:
         super().__init__()
@@ -236,9 +243,37 @@ class SWA(_Averaging):
         self.parameters = {"start_epoch": start_epoch}
 
     def __call__(self, event: TrainingEvent, /) -> None:
-        if event.epoch >= self.start_epoch:
-            self._add(1 / (self.count + 1), event)
-            self._added_at = (event.epoch, event.step)
+        if event.epoch < self.start_epoch:
+            return
+        self._take_back_if_the_epoch_went_on(event)
+        is_provisional = getattr(event, "cut_short", False)
+        self._before = _clones(self._average) if is_provisional else None
+        self._add(1 / (self.count + 1), event)
+        self._added_at = (event.epoch, event.step)
+
+    def state_dict(self) -> dict[str, Any]:
+        last = {"added_at": self._added_at, "before": self._before} if self._added_at else {}
+        return super().state_dict() | last
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._added_at = state.get("added_at")
+        self._before = state.get("before")
+
+    def reset(self) -> None:
+        super().reset()
+        self._added_at = None
+        self._before = None
+
+    def _take_back_if_the_epoch_went_on(self, event: TrainingEvent) -> None:
+        """Each epoch counts once, however often a limit has cut it short."""
+        if self._before is not None and self._added_at and self._added_at[0] == event.epoch:
+            self._average = _clones(self._before)
+            self.count -= 1
+            self._added_at = None
+            self._before = None
+            self._layout = None
+            self._follow_the_model()
 
     def _note_new(self, names: list[str]) -> None:
         warn(f"{', '.join(names[:3])} changed in mid-run, so {self!r} takes the present value for its earlier epochs.")
@@ -251,6 +286,8 @@ class SWA(_Averaging):
     @on(CheckpointSaving, optional=True)
     def _publish_for_saving(self, event: CheckpointSaving) -> None:
         self._follow_the_model()
+        if self._added_at != (event.epoch, event.step):
+            self._take_back_if_the_epoch_went_on(event)
         with self._swapped_in(self._average):
             pass
 
@@ -258,7 +295,8 @@ class SWA(_Averaging):
         """Validation comes before the epoch's end, so the mean is taken as it will then be."""
         if event.epoch < self.start_epoch or (self.count and self._added_at == (event.epoch, event.step)):
             return self._average
-        return self._mixed({name: mean.clone() for name, mean in self._average.items()}, 1 / (self.count + 1))
+        self._take_back_if_the_epoch_went_on(event)
+        return self._mixed(_clones(self._average), 1 / (self.count + 1))
 
     @contextmanager
     def _swapped_in(self, average: dict[str, Tensor]) -> Iterator[None]:
@@ -270,12 +308,15 @@ class SWA(_Averaging):
             self._publish({**average, **{name: buffer.clone() for name, buffer in buffers.items()}})
             yield
 
-    def _passes(self) -> Iterable[Callable[[], Any]]:
+    def _passes(self) -> Iterator[Callable[[], Any]]:
         if self.loader is None:
-            passes: Iterable[Callable[[], Any]] = self._access.training_passes()
-            return passes
-        inputs = (batch[0] if isinstance(batch, list | tuple) else batch for batch in self.loader)
-        return (functools.partial(tensors.bare_model(self._model), x.to(self._access.device)) for x in inputs)
+            yield from self._access.training_passes()
+            return
+        move = tensors.mover(self._access.device)
+        with tensors.side_pass(self.loader):
+            for batch in self.loader:
+                inputs = batch[0] if isinstance(batch, list | tuple) else batch
+                yield functools.partial(tensors.bare_model(self._model), move(inputs))
 
     def _norm_buffers(self) -> dict[str, Tensor]:
         modules = tensors.named_modules(self._model).items()

@@ -19,6 +19,7 @@ from hooklib.core.transformers.routing import on
 
 class _Switch(TrainerHook):
     decides = ()
+    changes_weights = True
 
     def __init__(self, name: str, patterns: tuple[str, ...]) -> None:
         if not patterns or not all(isinstance(pattern, str) for pattern in patterns):

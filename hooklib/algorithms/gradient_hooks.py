@@ -60,7 +60,7 @@ class SkipNonFinite(TrainerHook):
     @on(LossComputed, optional=True)
     def _note_loss(self, event: LossComputed) -> None:
         if event.access.scaler:
-            self._losses = [*self._losses[-255:], event.loss.detach()]
+            self._losses = [*self._losses[-255:], event.loss.detach().clone()]
 
     def state_dict(self) -> dict[str, Any]:
         return {"in_a_row": self.in_a_row}
@@ -83,6 +83,7 @@ class GradientNoise(TrainerHook):
 
     trigger = (GradientsUnscaled,)
     decides = ()
+    changes_weights = True
 
     def __init__(self, std: float) -> None:
         self.std = checks.number("GradientNoise's std", std)
@@ -91,11 +92,13 @@ class GradientNoise(TrainerHook):
     def __call__(self, event: TrainingEvent, /) -> None:
         grads = tensors.gradients_of(tensors.parameters_of(event.optimizer))
         dense = [grad._values() if grad.is_sparse else grad for grad in grads]
+        if not dense:
+            return
         if event.identity is None or event.identity.world_size == 1:
             noise = [torch.randn_like(grad) for grad in dense]
         else:  # every rank must add the same noise, whatever its own random stream is at
             generator = torch.Generator(dense[0].device).manual_seed(event.identity.attempted_updates)
             drawn = (torch.randn(g.shape, generator=generator, dtype=g.dtype, device=g.device) for g in dense)
             noise = list(map(tensors.sharded_like, dense, drawn))
-        if dense:
-            torch._foreach_add_(dense, noise, alpha=self.std)
+        for alike, their_noise in tensors.foreach_groups(dense, noise):
+            torch._foreach_add_(alike, their_noise, alpha=self.std)

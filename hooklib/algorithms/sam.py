@@ -27,6 +27,8 @@ class SAM(Hook):
     SAM(rho=0.1) | after(epoch=5)
     """
 
+    changes_weights = True
+
     def __init__(self, rho: float = 0.05) -> None:
         self.rho = checks.number("SAM's rho", rho)
         super().__init__(wrap_step(self._two_passes), "SAM", {"rho": rho})
@@ -51,7 +53,8 @@ class SAM(Hook):
         length = torch.nan_to_num(self.rho / (tensors.total_norm(ascent) + 1e-12), nan=0.0)
         tensors.multiply(ascent, length)
         with tensors.preserved_values([*moved, *event.model.buffers()]):
+            steps = [step if step.is_sparse else step.nan_to_num_(0.0) for step in ascent]
             with torch.no_grad():
-                if moved:
-                    torch._foreach_add_(moved, [step if step.is_sparse else step.nan_to_num_(0.0) for step in ascent])
+                for alike, their_steps in tensors.foreach_groups(moved, steps):
+                    torch._foreach_add_(alike, their_steps)
             forward_backward()

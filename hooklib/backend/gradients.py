@@ -6,10 +6,12 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import toolz
 import torch
 from torch import Tensor
 
-from hooklib.backend.wrappers import local, unsharded
+from hooklib.backend.foreach import foreach_groups
+from hooklib.backend.wrappers import is_sharded, local
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
@@ -25,8 +27,22 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
 def total_norm(tensors: list[Tensor]) -> Tensor:
     """The 2-norm of all the `tensors` together, as a plain tensor that is the same on every rank."""
     dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
-    norm: Tensor = unsharded(torch.nn.utils.get_total_norm(dense))
-    return norm
+    if not any(map(is_sharded, dense)):
+        return torch.nn.utils.get_total_norm(dense)
+    layouts = toolz.groupby(lambda one: (one.device_mesh, one.placements) if is_sharded(one) else None, dense)
+    norms = [_norm_of_shards(group) if layout else total_norm(group) for layout, group in layouts.items()]
+    return torch.nn.utils.get_total_norm(norms)
+
+
+def _norm_of_shards(shards: list[Any]) -> Tensor:
+    """Shards that are offloaded to the CPU meet on the mesh's device, since NCCL takes no CPU tensor."""
+    mesh = shards[0].device_mesh
+    square = torch.nn.utils.get_total_norm(local(shards)).to(mesh.device_type)
+    square = square.to(torch.promote_types(square.dtype, torch.float32)).square()
+    for dimension, placement in enumerate(shards[0].placements):
+        if not placement.is_replicate():
+            torch.distributed.all_reduce(square, group=mesh.get_group(dimension))
+    return square.sqrt()
 
 
 def norm_of(parameters: Iterable[Tensor]) -> Tensor:
@@ -36,16 +52,13 @@ def norm_of(parameters: Iterable[Tensor]) -> Tensor:
 
 def multiply(tensors: list[Tensor], factor: Tensor | float) -> None:
     """Multiply the `tensors` in place by `factor`, which may be a tensor on any device."""
-    parts = local(tensors)
-    if isinstance(factor, Tensor):
-        for device in {part.device for part in parts}:
-            torch._foreach_mul_([part for part in parts if part.device == device], factor.to(device))
-    elif parts:
-        torch._foreach_mul_(parts, factor)
+    for (parts,) in foreach_groups(local(tensors)):
+        torch._foreach_mul_(parts, factor.to(parts[0].device) if isinstance(factor, Tensor) else factor)
 
 
 def clip(parameters: list[Tensor], max_norm: float, norm: Tensor) -> None:
-    torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+    for alike in toolz.groupby(is_sharded, parameters).values():
+        torch.nn.utils.clip_grads_with_norm_(alike, max_norm, norm)
 
 
 def clearer(optimizer: Any) -> Callable[[Any], None]:

@@ -16,7 +16,7 @@ def capture(device: Any = None) -> dict[str, Any]:
         state["numpy"] = _listed(numpy.random.get_state(legacy=False))
     if torch := sys.modules.get("torch"):
         state["torch"] = torch.get_rng_state()
-        if (kind := getattr(device, "type", "cpu")) in ("cuda", "mps"):
+        if (kind := getattr(device, "type", "cpu")) != "cpu" and hasattr(getattr(torch, kind, None), "get_rng_state"):
             state[kind] = getattr(torch, kind).get_rng_state(device)
     return state
 
@@ -28,8 +28,40 @@ def restore(state: Mapping[str, Any], device: Any = None) -> None:
         numpy.random.set_state(state["numpy"])
     if "torch" in state and (torch := sys.modules.get("torch")):
         torch.set_rng_state(torch.as_tensor(state["torch"], dtype=torch.uint8).cpu())
-        if (kind := getattr(device, "type", "cpu")) in state:
-            getattr(torch, kind).set_rng_state(state[kind].cpu(), device)
+        restore_on(device, state)
+
+
+def restore_on(device: Any, state: Mapping[str, Any]) -> None:
+    """Only the stream of this accelerator, if `state` has one of its kind."""
+    if (kind := getattr(device, "type", "cpu")) in state:
+        getattr(sys.modules["torch"], kind).set_rng_state(state[kind].cpu(), device)
+
+
+def is_generator(value: Any) -> bool:
+    """Whether it is a random stream of Python, NumPy or torch that has a state."""
+    if isinstance(value, random.Random):
+        return not isinstance(value, random.SystemRandom)
+    numpy = sys.modules.get("numpy.random")
+    torch = sys.modules.get("torch")
+    is_numpys = numpy is not None and isinstance(value, numpy.Generator | numpy.RandomState)
+    return is_numpys or (torch is not None and isinstance(value, torch.Generator))
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if hasattr(generator, "bit_generator"):
+        return _listed(generator.bit_generator.state)
+    return _listed(generator.get_state(legacy=False)) if hasattr(generator, "randn") else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
 
 
 @contextmanager

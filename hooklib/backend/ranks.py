@@ -16,6 +16,7 @@ class Ranks:
 
     rank = 0
     size = 1
+    group: Any = None
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -37,12 +38,9 @@ class Ranks:
         result: Any = self.on_each(lambda: None if self.rank else function())[0]
         return result  # type: ignore[no-any-return]
 
-    def propose(self, key: str, value: int) -> int:
-        """Post a number without waiting for anyone. The first that is posted under a key stands."""
+    def swap(self, key: str, expected: str, value: str) -> str:
+        """Post `value` under `key` if `expected` stands there, without waiting for anyone. Returns what then stands."""
         return value
-
-    def posted(self, key: str) -> int | None:
-        return None
 
 
 class _Distributed(Ranks):
@@ -55,7 +53,7 @@ class _Distributed(Ranks):
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
         if dist.group.WORLD not in _HOST_GROUPS:
-            _HOST_GROUPS[dist.group.WORLD] = dist.new_group(backend="gloo")
+            _HOST_GROUPS[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_timeout_of(dist.group.WORLD))
         self.group = _HOST_GROUPS[dist.group.WORLD]
         self._store = dist.distributed_c10d._get_default_store()
 
@@ -90,11 +88,8 @@ class _Distributed(Ranks):
                 raise failure
         return [result for result, _ in results]
 
-    def propose(self, key: str, value: int) -> int:
-        return int(self._store.compare_set(key, "", str(value)))
-
-    def posted(self, key: str) -> int | None:
-        return int(self._store.get(key)) if self._store.check([key]) else None
+    def swap(self, key: str, expected: str, value: str) -> str:
+        return str(self._store.compare_set(key, expected, value).decode())
 
 
 def current_ranks() -> Ranks:
@@ -102,6 +97,12 @@ def current_ranks() -> Ranks:
     if dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         return _Distributed()
     return Ranks()
+
+
+def _timeout_of(group: Any) -> Any:
+    """None, for torch's default, if the group's backend does not tell."""
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", None)
 
 
 def _sendable(error: Exception) -> Exception:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from hooklib.backend.wrappers import is_a, sharded_modules, shells
+from hooklib.backend.ranks import Ranks
+from hooklib.backend.wrappers import is_a, is_sharded, outside_parameters, sharded_modules, shells
 from hooklib.core.errors import warn
 
 
@@ -17,6 +19,7 @@ class Replicas:
         self.sharded = sharded_modules(model)
         self._parameters = list(model.parameters())
         self._trainable = self._flags()
+        self._has_drifted = False
 
     @contextmanager
     def unsynchronised(self) -> Iterator[None]:
@@ -50,5 +53,49 @@ class Replicas:
         if self.ddp and self.ddp.will_sync_module_buffers():
             self.ddp._sync_buffers()
 
+    def warn_of_drift(self, ranks: Ranks) -> None:
+        """DDP keeps the gradients equal, and never looks at the weights again."""
+        if not self.ddp or self.ddp._comm_hooks or self.ddp.parameters_to_ignore or self._has_drifted:
+            return
+        from hooklib.backend.gradients import total_norm
+
+        size = float(total_norm([one.detach() for one in self._parameters if one.requires_grad]))
+        largest, negative_smallest = ranks.maximum(size, -size)
+        self._has_drifted = largest + negative_smallest > 1e-6 * largest
+        if self._has_drifted:
+            warn(
+                "The ranks' weights have drifted apart. A hook that changes weights or gradients must do the same "
+                "on all ranks: not under rank_zero_only(), nor with each rank's own random numbers."
+            )
+
     def _flags(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self._parameters]
+
+
+class Outsiders:
+    """The optimized parameters that are not in the model, and that DDP therefore knows nothing of."""
+
+    def __init__(self, model: Any, optimizer: Any, ranks: Ranks) -> None:
+        self._model = model
+        self._optimizer = optimizer
+        self._ranks = ranks
+        self._groups = 0
+        self._parameters: list[Any] = []
+
+    def equalise(self) -> None:
+        """Give all ranks the values of rank 0."""
+        self._groups = len(self._optimizer.param_groups)
+        self._parameters = [p for p in outside_parameters(self._model, self._optimizer).values() if not is_sharded(p)]
+        for parameter in self._parameters:
+            sys.modules["torch.distributed"].broadcast(parameter.data, 0)
+
+    def average_gradients(self) -> None:
+        if len(self._optimizer.param_groups) != self._groups:
+            self.equalise()
+        if not self._parameters:
+            return
+        used = self._ranks.maximum(*(parameter.grad is not None for parameter in self._parameters))
+        for parameter in itertools.compress(self._parameters, used):
+            if parameter.grad is None:
+                parameter.grad = parameter.new_zeros(parameter.shape)
+            sys.modules["torch.distributed"].all_reduce(parameter.grad.div_(self._ranks.size))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from hooklib.backend import gradients
+import torch
+
+from hooklib.backend import devices, gradients
 from hooklib.core.errors import warn
 
 MIN_SCALE = 1.0
@@ -17,10 +19,16 @@ def unscale_for_fused(optimizer: Any) -> bool:
     whose first step overflows would otherwise keep an uninitialised momentum buffer.
     """
     if getattr(optimizer, "grad_scale", None) is not None:
-        inverse = optimizer.grad_scale.double().reciprocal().float()
+        inverse = optimizer.grad_scale.to(devices.most_precise(optimizer.grad_scale.device)).reciprocal().float()
         gradients.multiply(gradients.gradients_of(gradients.parameters_of(optimizer)), inverse)
         optimizer.grad_scale = None
     return bool(optimizer.found_inf)
+
+
+def forget_update(scaler: Any, device: torch.device) -> None:
+    """After an update that was begun and never finished, let the scaler unscale again, at the scale that it has."""
+    scaler.scale(torch.zeros((), device=device))  # it may not have been used yet
+    scaler.update(scaler.get_scale())
 
 
 def hold_floor(scaler: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from attrs import frozen
 
-from hooklib.backend.wrappers import is_module, named_modules, named_parameters
+from hooklib.backend.wrappers import is_module, named_modules, named_parameters, outside_parameters
 from hooklib.core.errors import warn
 
 
@@ -46,6 +46,10 @@ class TrainingState:
             "optimizers": {name: self._describe(optimizer) for name, optimizer in self.optimizers.items()},
             "schedulers": {name: scheduler.state_dict() for name, scheduler in self.schedulers.items()},
             "scaler": self.scaler.state_dict() if self.scaler else None,
+            "outside": {
+                name: {index: parameter.detach() for index, parameter in outside_parameters(self.model, one).items()}
+                for name, one in self.optimizers.items()
+            },
         }
         if is_module(self.model):
             from hooklib.backend import weights
@@ -68,22 +72,24 @@ class TrainingState:
                 state.setdefault("training_weights", {}).update({name: named[name].detach() for name in names})
                 state["model"].update(scored)
 
-    def mismatch(self, state: Mapping[str, Any]) -> str | None:
-        """Why this state cannot be loaded, if it cannot."""
+    def mismatch(self, state: Mapping[str, Any], built: Mapping[str, int]) -> str | None:
+        """Why this state cannot be loaded, if it cannot. `built` is how many groups each optimizer came with."""
         if is_module(self.model) and "model" in state:
             from hooklib.backend import weights
 
             if problem := weights.mismatch(self.model, state["model"]):
                 return f"it is another model's: {problem}"
         for name, optimizer in self.optimizers.items():
-            own = self._describe(optimizer)
             saved = state["optimizers"][name]
-            if own["type"] != saved["type"]:
-                return f"its optimizer is {saved['type']}, not {own['type']}"
-            count = len(own["groups"])
-            addable = all(name is not None for group in saved["groups"][count:] for name in group)
-            if list(map(len, own["groups"])) != list(map(len, saved["groups"][:count])) or not addable:
+            if type(optimizer).__name__ != saved["type"]:
+                return f"its optimizer is {saved['type']}, not {type(optimizer).__name__}"
+            own = [len(group["params"]) for group in optimizer.param_groups][: max(len(saved["groups"]), built[name])]
+            addable = all(name is not None for group in saved["groups"][len(own) :] for name in group)
+            if own != list(map(len, saved["groups"][: len(own)])) or not addable:
                 return "its optimizer has other parameter groups"
+            for parameter, value in self._outside(name, state):
+                if parameter.shape != value.shape:
+                    return f"a parameter outside its model has the shape {(*value.shape,)}, not {(*parameter.shape,)}"
         return None
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -93,17 +99,30 @@ class TrainingState:
             for optimizer in filter(schedule_free.is_schedule_free, self.optimizers.values()):
                 if "training_weights" in state:
                     optimizer.train()  # not all keep their mode in their state
-            weights.set_weights(self.model, {**state["model"], **state.get("training_weights", {})})
+            weights.load(self.model, {**state["model"], **state.get("training_weights", {})})
         elif is_module(self.model):
             warn("The saved run was given no model, so the weights are not restored.")
         for name, optimizer in self.optimizers.items():
             self._load_optimizer(optimizer, state["optimizers"][name])
+            self._load_outside(name, state)
         for name, scheduler in self.schedulers.items():
             scheduler.load_state_dict(copy.deepcopy(state["schedulers"][name]))
         if self.scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         elif self.scaler or state["scaler"]:
             warn("Only one of the saved run and this one scales its loss, so the resume is not exact.")
+
+    def _outside(self, name: str, state: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+        """Each of this optimizer's parameters outside the model, with its saved value."""
+        saved = state.get("outside", {}).get(name, {})
+        own = outside_parameters(self.model, self.optimizers[name])
+        return [(parameter, saved[index]) for index, parameter in own.items() if index in saved]
+
+    def _load_outside(self, name: str, state: Mapping[str, Any]) -> None:
+        from hooklib.backend import weights
+
+        for parameter, value in self._outside(name, state):
+            parameter.detach().copy_(weights.sharded_like(parameter, value))
 
     def _describe(self, optimizer: Any) -> dict[str, Any]:
         named = named_parameters(self.model) if is_module(self.model) else {}
@@ -122,6 +141,8 @@ class TrainingState:
         for index, entries in state["state"].items():
             entries.update({key: weights.sharded_like(parameters[index], value) for key, value in entries.items()})
         rates = [group.get("lr") for group in optimizer.param_groups]
+        if len(optimizer.param_groups) > len(saved["groups"]):  # those that the user has added since stay as they are
+            state["param_groups"] += optimizer.state_dict()["param_groups"][len(saved["groups"]) :]
         optimizer.load_state_dict(state)
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             if hasattr(rate, "fill_"):

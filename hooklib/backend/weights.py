@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hooklib.backend.wrappers import bare_model, is_sharded, local, named_parameters, plain_name, unsharded
+from hooklib.backend.foreach import foreach_groups
+from hooklib.backend.wrappers import bare_model, is_sharded, local, named_parameters, plain_name
 
 
 def state(model: Any) -> dict[str, Any]:
@@ -26,17 +27,35 @@ def copy_weights(model: Any, replacements: Mapping[str, Tensor] | None = None) -
         model: The model to copy them from.
         replacements: By name, tensors to copy in place of the model's own.
     """
+    return {name: _copied(value) for name, value in {**state(model), **(replacements or {})}.items()}
 
-    def copied(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return copy.deepcopy(value)
-        return value.detach().clone() if is_sharded(value) else value.detach().to("cpu", copy=True)
 
-    return {name: copied(value) for name, value in {**state(model), **(replacements or {})}.items()}
+def _copied(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return copy.deepcopy(value)
+    return value.detach().clone() if is_sharded(value) else value.detach().to("cpu", copy=True)
 
 
 def mismatch(model: Any, weights: Mapping[str, Any]) -> str | None:
     """Why these weights cannot be this model's, if they cannot."""
+    problem = _difference(model, weights)
+    if problem is None or not any(map(_loads_in_its_own_way, model.modules())):
+        return problem
+    try:
+        load(copy.deepcopy(bare_model(model)), weights)
+    except Exception:
+        return problem
+    return None
+
+
+def _loads_in_its_own_way(module: nn.Module) -> bool:
+    """As the observers of quantization do, whose buffers take the shape that they are given."""
+    plain = (nn.Module._load_from_state_dict, nn.modules.batchnorm._NormBase._load_from_state_dict)
+    has_hooks = bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+    return has_hooks or type(module)._load_from_state_dict not in plain
+
+
+def _difference(model: Any, weights: Mapping[str, Any]) -> str | None:
     own = state(model)
     if missing := [name for name in own if name not in weights]:
         return f"it lacks {', '.join(missing[:3])}"
@@ -60,7 +79,15 @@ def set_weights(model: Any, weights: Mapping[str, Any]) -> None:
         if name in weights and not nn.parameter.is_lazy(parameter) and parameter.shape != weights[name].shape:
             shapes = f"from {tuple(weights[name].shape)} to {tuple(parameter.shape)}"
             raise ValueError(f"The shape of {name} has gone {shapes} since these weights were copied.")
-    fitted: Any = OrderedDict((name, sharded_like(value, weights[plain_name(name)])) for name, value in own.items())
+    load(model, {name: weights[name] for name in map(plain_name, own)})
+
+
+def load(model: Any, weights: Mapping[str, Any]) -> None:
+    """torch's own loading, of weights under their plain names."""
+    own = bare_model(model).state_dict()
+    names = {plain_name(name): name for name in own}
+    fitted: Any = OrderedDict((names.get(name, name), value) for name, value in weights.items())
+    fitted.update({name: sharded_like(own[name], value) for name, value in fitted.items() if name in own})
     fitted._metadata = getattr(own, "_metadata", None)
     bare_model(model).load_state_dict(fitted)
 
@@ -70,21 +97,15 @@ def sharded_like(target: Any, value: Any) -> Any:
     if is_sharded(target) and isinstance(value, Tensor) and not is_sharded(value) and value.shape == target.shape:
         from torch.distributed.tensor import distribute_tensor
 
-        return distribute_tensor(value.to(target.device), target.device_mesh, target.placements, src_data_rank=None)
+        return distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None).to(target.device)
     return value
-
-
-def are_finite(weights: Mapping[str, Any]) -> bool:
-    tensors = [value for value in weights.values() if isinstance(value, Tensor) and value.is_floating_point()]
-    finite = [bool(unsharded(tensor.mul(0).sum()).isfinite()) for tensor in tensors]  # no rank may stop early
-    return all(finite)
 
 
 def assign(targets: list[Tensor], values: list[Tensor]) -> None:
     """Copy each of the `values` into its tensor among the `targets`."""
-    if targets:
-        with torch.no_grad():
-            torch._foreach_copy_(local(targets), local(values))
+    with torch.no_grad():
+        for alike_targets, alike_values in foreach_groups(local(targets), local(values)):
+            torch._foreach_copy_(alike_targets, alike_values)
 
 
 @contextmanager

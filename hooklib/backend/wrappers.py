@@ -27,9 +27,13 @@ def shells(model: Any) -> Iterator[Any]:
             yield from shells(getattr(model, attribute))
 
 
-def device_of(model: Any) -> Any:
-    """Where the model's first parameter is, if it is a torch model and has one."""
-    return next((parameter.device for parameter in model.parameters()), None) if is_module(model) else None
+def device_of(model: Any, optimizer: Any = None) -> Any:
+    """Where the first parameter of the model is, or else of the optimizer, if there is one."""
+    groups = getattr(optimizer, "param_groups", ())
+    parameters = (
+        model.parameters() if is_module(model) else (one for group in groups for one in group.get("params", ()))
+    )
+    return getattr(next(parameters, None), "device", None)
 
 
 def bare_model(model: Any) -> Any:
@@ -77,14 +81,20 @@ def is_sharded(tensor: Any) -> bool:
     return type(tensor).__name__ == "DTensor"
 
 
-def unsharded(tensor: Any) -> Any:
-    """A plain tensor. For a sharded one, every rank must call this."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
-
-
 def local(tensors: list[Any]) -> list[Any]:
     """This rank's part of each tensor, sharing its memory."""
     return [tensor.to_local() if is_sharded(tensor) else tensor for tensor in tensors]
+
+
+def has_fsdp1(model: Any) -> bool:
+    return is_module(model) and any(is_a(module, "FullyShardedDataParallel") for module in model.modules())
+
+
+def outside_parameters(model: Any, optimizer: Any) -> dict[int, Any]:
+    """What `optimizer` trains that is not in `model`, such as a learned weight of the loss, by its place there."""
+    inside = set(model.parameters()) if is_module(model) else set()
+    trained = [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group.get("params", ())]
+    return {index: parameter for index, parameter in enumerate(trained) if parameter not in inside}
 
 
 def sharded_modules(model: Any) -> list[Any]:

@@ -224,9 +224,15 @@ class MetricsReported(TrainingEvent):
     mid_epoch: bool = False
 
 
-@frozen(eq=False, slots=False)
+@frozen(eq=False, slots=False, kw_only=True)
 class EpochCompleted(TrainingEvent):
-    """An epoch is over. It is the trigger of a hook that names none."""
+    """An epoch is over. It is the trigger of a hook that names none.
+
+    Args:
+        cut_short: Whether `max_steps` has ended it. With a higher limit, `fit` goes on and completes it again.
+    """
+
+    cut_short: bool = False
 
 
 @frozen(eq=False, slots=False, kw_only=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 from attrs import define, field
@@ -18,6 +19,7 @@ from hooklib.monitors.filters import Filter, get_last
 from hooklib.monitors.monitor import JUDGING_ARGUMENTS
 from hooklib.monitors.watcher import Watcher, takes_effect
 
+_Copy = tuple[dict[str, Any], dict[int, Any]]
 _ORDERLY = ("normal_completion", "stopped")
 
 
@@ -28,9 +30,12 @@ class _Keeper(Watcher):
     _model: Any = None
     _optimizer: Any = None
     _weights: dict[str, Any] | None = None
-    _validated: tuple[tuple[int, int], dict[str, Any]] | None = (
-        None  # an epoch and step, and the weights of its validation
-    )
+    _outside: Mapping[int, Any] = MappingProxyType({})  # those of the optimizer's parameters that the model lacks
+    _validated: tuple[tuple[int, int], _Copy] | None = None  # an epoch and step, and the weights of its validation
+
+    @property
+    def changes_weights(self) -> bool:  # type: ignore[override]
+        return self.restore_best
 
     def restore(self) -> None:
         """Put the best weights and buffers back into the model."""
@@ -44,6 +49,9 @@ class _Keeper(Watcher):
         if tensors.is_schedule_free(self._optimizer):
             self._optimizer.eval()  # later, that would move the restored weights
         tensors.set_weights(self._model, self._weights)
+        for index, parameter in tensors.outside_parameters(self._model, self._optimizer).items():
+            if index in self._outside:
+                parameter.detach().copy_(self._outside[index])
 
     def _on_plateau(self, event: TrainingEvent) -> bool:
         before = self.monitor.metric_name, len(self.monitor.history)
@@ -54,7 +62,8 @@ class _Keeper(Watcher):
             if self.restore_best and self.monitor.is_best and event.model is not None:
                 self._model = event.model
                 self._optimizer = event.optimizer
-                self._weights = validated if moment == (event.epoch, event.step) else _scored_weights(event)
+                is_at_hand = moment == (event.epoch, event.step)
+                self._weights, self._outside = validated if validated and is_at_hand else _scored_weights(event)
         return reached
 
     @on(ModelReady)
@@ -99,26 +108,31 @@ class _Keeper(Watcher):
             warn(f"{self.base_hook_name} has restored the best weights, but for {', '.join(gone[:3])}, now gone.")
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"weights": self._weights}
+        outside = {"outside": self._outside} if self._outside else {}
+        return super().state_dict() | {"weights": self._weights} | outside
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._weights = state["weights"]
+        self._outside = state.get("outside", {})
 
     def reset(self) -> None:
         super().reset()
         self._weights = None
+        self._outside = {}
         self._validated = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_model": None, "_optimizer": None, "_validated": None}
 
 
-def _scored_weights(event: TrainingEvent) -> dict[str, Any]:
+def _scored_weights(event: TrainingEvent) -> _Copy:
     from hooklib import tensors
 
     with tensors.evaluation_weights(event.optimizer):
-        return tensors.copy_weights(event.model, event.access.averaged_weights)
+        outside = tensors.outside_parameters(event.model, event.optimizer)
+        copies = {index: parameter.detach().clone() for index, parameter in outside.items()}
+        return tensors.copy_weights(event.model, event.access.averaged_weights), copies
 
 
 @also_takes(JUDGING_ARGUMENTS)

@@ -15,7 +15,7 @@ from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent
 from hooklib.core.hooks.hook import TrainerHook
 from hooklib.core.text.reprs import show_call
 from hooklib.core.transformers.routing import on
-from hooklib.reporting import views, writing
+from hooklib.reporting import trackers, views, writing
 from hooklib.reporting.reporter import Reporter
 
 
@@ -133,31 +133,46 @@ class TensorBoardLogger(Reporter):
 
 
 class _LogTo(Reporter):
-    def __init__(self, function: Callable[..., Any]) -> None:
+    _passes_step = True
+    _send: trackers.Send | None = None
+    _run: object = None  # stands for the run that `_send` was made for
+
+    def __init__(self, function: Callable[..., Any], passes_step: bool) -> None:
         self.function = function
         self.base_hook_name = "log_to"
+        self._passes_step = passes_step
 
     def __repr__(self) -> str:
-        return show_call("log_to", self.function)
+        return show_call("log_to", self.function, **({} if self._passes_step else {"step": False}))
 
     def _report(self, row: dict[str, Any], event: TrainingEvent) -> None:
-        self.function({name: value for name, value in row.items() if name != "step"}, step=_x_value(event))
+        if not self._passes_step:
+            self.function(row)
+            return
+        if self._send is None or self._run is not event.access.extra:
+            self._send = trackers.sender_for(self.function, list(event.access.history or ())[:-1])
+            self._run = event.access.extra
+        self._send({name: value for name, value in row.items() if name != "step"}, _x_value(event))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_send": None, "_run": None}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _LogTo:
         return copy.copy(self)  # the function may be a method of a client that cannot be copied
 
 
-def log_to(f: Callable[..., Any]) -> TrainerHook:
+def log_to(f: Callable[..., Any], *, step: bool = True) -> TrainerHook:
     """The hook that hands each row to a function.
 
     Args:
         f: It is called as `f(row, step=step)`, which fits `wandb.log` and `mlflow.log_metrics`.
+        step: If false, it is called as `f(row)`, with the step in the row.
 
     >>> _ = hl.replay([log_to(lambda row, step: print(step, row))], {"loss": [0.5], "step": [10]})
     10 {'epoch': 1, 'loss': 0.5, 'lr': 1.0}
     """
     checks.function("log_to's argument", f)
-    return _LogTo(f)
+    return _LogTo(f, step)
 
 
 def _x_value(event: TrainingEvent) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from hooklib.backend.ranks import Ranks, current_ranks
+from hooklib.backend.wrappers import has_fsdp1
 from hooklib.core import events as e
 from hooklib.core.directives import actions_on
 from hooklib.core.hooks.hook import HookLike
@@ -69,6 +70,10 @@ def attach(
     optimizers = Optimizers(optimizer, scheduler, schedule_unit, hosted=True, writes_lr=writes_lr)
     ranks = current_ranks() if distributed else Ranks()
     scaler = scaler or getattr(optimizer, "scaler", None)  # Accelerate keeps it there
+    if ranks.size > 1 and has_fsdp1(model):
+        host = host.without(
+            {"gradient_clip_norm": "FSDP1 hides the whole norm: use its clip_grad_norm_, or fully_shard"}
+        )
     if checkpoint_dir is None:
         host = host.without(NO_FOLDER)
         saver = None
@@ -84,6 +89,9 @@ def attach(
 
             open_and_resume(run, resume)
         run.begin(hook_steps=True)
+        if saver:
+            run.checkpoints.check_can_save()
+        run.settle()
     except BaseException as error:
         run.finish(error=error)
         raise

@@ -6,7 +6,7 @@ begin, then for each epoch (start_epoch, updates and reports, end_epoch, settle)
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary, ref
 
@@ -14,7 +14,7 @@ from hooklib.backend.captures import Captures
 from hooklib.backend.catalog import ParameterCatalog
 from hooklib.backend.ranks import Ranks
 from hooklib.backend.replicas import Replicas
-from hooklib.backend.wrappers import device_of, is_module
+from hooklib.backend.wrappers import device_of, has_fsdp1, is_a, is_module
 from hooklib.core.access import TrainingAccess
 from hooklib.core.errors import warn
 from hooklib.core.events import CompletionReason, EpochCompleted, EpochStarted, RunCompleted
@@ -28,6 +28,7 @@ from hooklib.run.rates.rates import Rates
 from hooklib.run.saving.saver import Checkpoints, Saver
 from hooklib.run.saving.signals import Signalled
 from hooklib.run.saving.snapshot import Snapshots
+from hooklib.run.state.position import Phase
 from hooklib.run.state.run_state import RunState
 from hooklib.run.updates.step_hooks import StepHooks
 from hooklib.run.updates.updates import Updates
@@ -55,6 +56,8 @@ class Lifecycle:
         profile: bool = False,
         defaults: Iterable[TrainerHook] = (),
     ) -> None:
+        if saver and saver.has_folder:
+            _refuse_what_cannot_be_saved(model, optimizers, ranks)
         self.optimizers = optimizers
         self.ranks = ranks
         self.model = model
@@ -66,7 +69,7 @@ class Lifecycle:
             parameter_catalog=ParameterCatalog(model, optimizers.groups),
             optimizer=optimizers.first and optimizers.first.optimizer,
             scaler=scaler if scaler is not None and scaler.is_enabled() else None,
-            device=device_of(model),
+            device=device_of(model, optimizers.first and optimizers.first.optimizer),
             history=self.state.history,
             host=host.name,
             real_rates=optimizers.real,
@@ -94,6 +97,8 @@ class Lifecycle:
             if earlier and earlier is not self:
                 earlier.finish("interrupted")
             _LIVE[rates.optimizer] = ref(self)
+        if not self.is_running:
+            self.optimizers.note_given_groups()
         self.roster.claim()
 
     def load(self, snapshot: Mapping[str, Any], subject: str = "This state") -> None:
@@ -113,13 +118,21 @@ class Lifecycle:
         self.state.clock.start()
         self.roster.open()
         self.optimizers.warn_of_other_rates()
-        self.settle()
+
+    def finish_events(self) -> None:
+        """Deliver what an error between two updates has cut off. An epoch's start and end come again by themselves."""
+        self.sender.finish_row()
+        self.checkpoints.finish_announcing()
+        if self.state.stopped and not self.state.position.awaits_the_epochs_end:
+            ending.call_periodic_hooks(self.sender, self.state.position.epoch)
 
     def enter_epoch(self) -> bool:
         """Go on with the open epoch, or else start one. Returns whether to train it."""
-        if not self.state.position.in_epoch:
-            return self.start_epoch()
-        self.state.position.reopen_epoch()
+        position = self.state.position
+        if position.phase in (Phase.BETWEEN, Phase.STARTING):
+            return self.start_epoch(position.epochs_done + 1)
+        position.open_epoch()
+        self.snapshots.placement.follow()
         if not self.sender.is_open("epoch"):
             self.sender.open_scope("epoch")
         return True
@@ -130,9 +143,11 @@ class Lifecycle:
         self.roster.claims.check()
         state.position.start_epoch(number)
         state.orders.epoch_done()
+        self.snapshots.placement.follow()
         self.sender.open_scope("epoch")
         was_stopped = state.stopped
         self.sender.send(EpochStarted)
+        state.position.open_epoch()
         if state.orders.end_epoch or (state.stopped and not was_stopped):
             self._leave_epoch()
             return False
@@ -144,7 +159,7 @@ class Lifecycle:
         """For loops that announce no epochs: whatever happens after one has ended starts the next."""
         self.roster.claims.check()
         if not self.state.position.in_epoch and not self.start_epoch():
-            self.state.position.reopen_epoch()
+            self.state.position.open_epoch()
 
     def block_steps(self) -> None:
         """Make whatever steps a host still takes do nothing."""
@@ -159,14 +174,18 @@ class Lifecycle:
 
     def end_epoch(self, cut_short: bool = False) -> None:
         """An epoch that is `cut_short` by a limit stays open, so that a higher limit can go on with it."""
-        self.sender.send(EpochCompleted)
-        if self.state.stopped:
-            ending.call_periodic_hooks(self.sender, self.state.position.epoch)
-        if cut_short:
-            self.state.position.cut_epoch_short()
-            self.sender.close_scope("epoch")
-        else:
-            self._leave_epoch()
+        sender = self.sender
+        with sender.repeats.cutting_short(sender.wants[EpochCompleted]) if cut_short else nullcontext():
+            sender.send(EpochCompleted, cut_short=cut_short)
+        try:
+            if self.state.stopped:
+                ending.call_periodic_hooks(sender, self.state.position.epoch)
+        finally:
+            if cut_short:
+                self.state.position.cut_epoch_short()
+                sender.close_scope("epoch")
+            else:
+                self._leave_epoch()
 
     def settle(self) -> None:
         """A point between updates, at which every hook has run."""
@@ -188,6 +207,8 @@ class Lifecycle:
                 self._complete(reason, error, left_early)
         finally:
             self.state.clock.stop()
+            if was_running:
+                self.optimizers.note_own_groups()
             self.checkpoints.close()
 
     @contextmanager
@@ -255,3 +276,16 @@ class Lifecycle:
             warn(f"While cleaning up, {other!r} was raised {other.__notes__[-1]}.")
         if failures and not error:
             raise failures.pop(0)  # held here, it would form a cycle with its traceback, and keep the model alive
+
+
+def _refuse_what_cannot_be_saved(model: Any, optimizers: Optimizers, ranks: Ranks) -> None:
+    if any(is_a(rates.optimizer, "ZeroRedundancyOptimizer") for rates in optimizers):
+        raise ValueError(
+            "A ZeroRedundancyOptimizer's state cannot go into a checkpoint. "
+            "Use fully_shard with a plain optimizer, or leave checkpoint_dir out."
+        )
+    if ranks.size > 1 and has_fsdp1(model):
+        raise ValueError(
+            "A FullyShardedDataParallel (FSDP1) model's optimizer cannot go into a checkpoint. "
+            "Use fully_shard, or leave checkpoint_dir out."
+        )

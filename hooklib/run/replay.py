@@ -64,6 +64,7 @@ def replay(hooks: HookLike, source: Any, *, lr: float = 1.0) -> History:
     run.sender.expect(ExpectedMetrics(tuple(name for name in names if not is_bookkeeping(name))))
     with run.finishing():
         run.begin(max_epochs=max(row["epoch"] for row in rows), is_replay=True, counts_steps=False)
+        run.settle()
         run.roster.check_metrics()
         _play(run, rows, from_start=is_own)
     _note_changed_rates(run.state.history, recorded)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from hooklib.backend import trees
 from hooklib.backend.checkpoints import files
 from hooklib.backend.checkpoints.folder import Folder, locate
+from hooklib.backend.health import Health
 from hooklib.core.errors import warn
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.saving.folder import FolderSaver, read
@@ -27,10 +29,11 @@ def open_and_resume(run: Lifecycle, resume: Resume) -> Snapshot | None:
         run.state.adopt_id(run.ranks.on_first(lambda: run.state.id))
         return None
     checkpoint = read(path, run.model, run.ranks)
+    health = None if checkpoint.get("finite", True) else Health(run.model, run.ranks)  # version 1 was misled by masks
     run.load(checkpoint, str(path))
     if folder and path in folder.listing()[:1]:
         run.checkpoints.note_saved()
-    if not checkpoint.get("finite", True):
+    if health and not health.is_finite(trees.tree_leaves(checkpoint.get("outside", {}))):
         warn(f"The weights in {path} are not finite. The last finite ones are kept too: give resume their path.")
     return checkpoint
 

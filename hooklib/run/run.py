@@ -19,6 +19,7 @@ from hooklib.core.registry import HookRegistry
 from hooklib.run.history.history import History
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.saving.signals import Signalled, Signals
+from hooklib.run.state.last_checks import LastChecks
 from hooklib.run.state.means import Mean, reduce_means
 
 E = TypeVar("E", bound=e.TrainingEvent)
@@ -47,7 +48,8 @@ class Run:
         self._batch_marker = next((kind for kind in e.STEP_EVENTS if kind in emits), None)
         self._in_epochs = False
         self._in_with = False
-        self._resumed_in_epoch = self._state.position.in_epoch
+        self._signalled: int | None = None  # a signal that had come when the loop's body was left
+        self._note_resume()
 
     @property
     def history(self) -> History:
@@ -88,8 +90,11 @@ class Run:
             raise TypeError(f"report takes named values, as in report(val_loss=0.3) or a dict, not {row!r}.")
         run = self._run
         means = {name: _as_mean(name, value) for name, value in {**(row or {}), **values}.items()}
+        new = self._last_checks.without_repeats(reduce_means(run.ranks, means), self._in_epochs)
+        if not new:
+            return
         run.ensure_epoch()
-        run.report(reduce_means(run.ranks, means))
+        run.report(new)
         if not run.roster.metrics_are_known:
             run.roster.check_metrics()
         if not self._in_epochs:
@@ -138,7 +143,7 @@ class Run:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state` that `state_dict` gave. One that does not fit is refused, and changes nothing."""
         self._run.load(state)
-        self._resumed_in_epoch = self._state.position.in_epoch
+        self._note_resume()
 
     def close(self) -> None:
         """Send `RunCompleted`, and take the run off the optimizer. A second call does nothing."""
@@ -164,6 +169,8 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._in_with = False
+        if self._signalled and self._run.is_running:
+            self._run.interrupt(Signalled(self._signalled))
         if error is None:
             self.close()
         else:
@@ -175,6 +182,10 @@ class Run:
         if self.stopped:
             status = f"stopped: {self.history.stop_reason}"
         return f"<Run in {self._run.sender.host.name} at epoch {position.epoch}, step {position.step}, {status}>"
+
+    def _note_resume(self) -> None:
+        self._resumed_in_epoch = self._state.position.in_epoch
+        self._last_checks = LastChecks(self._state, self._run.sender.access.counts_steps)
 
     def _epochs(self, n: int) -> Iterator[int]:
         run = self._run
@@ -203,6 +214,8 @@ class Run:
         except Signalled as signalled:
             run.interrupt(signalled)
         except GeneratorExit:
+            if run.ranks.size == 1 and not self.stopped:  # its loader's workers may have died of the signal
+                self._signalled = signals.received
             if not self._in_with:  # otherwise __exit__ follows, and knows why the loop was left
                 self._close_after_a_break()
             raise
@@ -214,6 +227,9 @@ class Run:
 
     def _close_after_a_break(self) -> None:
         try:
+            if self._signalled and self._run.is_running:
+                self._run.checkpoints.save_last()
+                warn("The loop was left after a signal, and the run is saved. To exit too, loop inside `with run:`.")
             self.close()
         except HooklibWarning:
             raise  # a filter has made it an error

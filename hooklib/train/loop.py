@@ -10,10 +10,11 @@ from attrs import frozen
 from hooklib.core.errors import warn
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.saving.signals import Signals
-from hooklib.run.state.position import Phase, Position
+from hooklib.run.state.position import Position
 from hooklib.train.data.feed import Feed, Place
 from hooklib.train.plan import Plan
 from hooklib.train.row_schedule import RowSchedule
+from hooklib.train.scoring.modules import SideModules
 from hooklib.train.scoring.scores import Scores
 from hooklib.train.step import TrainStep
 
@@ -29,18 +30,23 @@ class Loop:
     step: TrainStep
     rows: RowSchedule
     scores: Scores
+    modules: SideModules
     signals: Signals
 
     def __call__(self) -> None:
         run = self.run
+        run.finish_events()
+        if not run.state.position.awaits_the_epochs_end:
+            self._between_epochs()
         idle_epochs = 0
         while not self.is_over():
             if run.enter_epoch():
                 finished = self._train_epoch() or self._hooks_end_epoch()
                 self.rows.after_batches(finished)  # validate and report
                 run.end_epoch(cut_short=not finished)
-            self.rows.after_stop()
-            run.settle()
+                if run.replicas:
+                    run.replicas.warn_of_drift(run.ranks)
+            self._between_epochs()
             self.signals.check()
             idle_epochs = 0 if run.state.position.epoch_has_update else idle_epochs + 1
             if idle_epochs == _MAX_IDLE_EPOCHS and self.plan.max_epochs is None:
@@ -49,24 +55,48 @@ class Loop:
                     "See the journal."
                 )
 
+    def _between_epochs(self) -> None:
+        self.rows.after_stop()
+        self.run.settle()
+
     def _train_epoch(self) -> bool:
         """Train on the rest of the epoch. False if it is left before its end."""
+        try:
+            return self._pick_up() and self._train_batches()
+        except Exception:
+            if self.feed.has_failed and self.signals.received and self.run.ranks.size == 1:
+                self._drop_the_window()  # the loader's workers have died of the signal
+                self.signals.check()
+            raise
+
+    def _pick_up(self) -> bool:
+        """Do what an interrupt or an error has left undone. False if the epoch is to be left here."""
+        self.step.go_on()
+        if self.run.state.orders.end_epoch:
+            self.step.flush()
+        if self.step.window.size or self.feed.is_used_up(self.run.state.position.batch):
+            return True
+        return self._between_updates()
+
+    def _drop_the_window(self) -> None:
+        if size := self.step.window.size:
+            self.step.forget()
+            self.run.state.position.take_back_batches(size)
+            self.feed.note_stray()
+
+    def _train_batches(self) -> bool:
         step = self.step
         window = step.window
         signals = self.signals
-        sender = self.run.sender
-        contexts = sender.table.contexts
+        contexts = self.run.sender.table.contexts
         position = self.run.state.position
         orders = self.run.state.orders
         history = self.run.state.history
-        if position.batch != self.feed.length and not self._between_updates():  # what an interrupt left undone
-            return False
         next_pause = self.plan.next_pause(position.step)
         for batch, is_last in self.feed.rest_of_epoch(position.epoch, position.batch):
             position.next_batch(window.size)
             if contexts["batch"]:
-                with sender.scope("batch"):
-                    step(batch, is_last)
+                step.in_scope(batch, is_last)
             else:
                 step(batch, is_last)
             if window.size and not orders.end_epoch:
@@ -96,13 +126,18 @@ class Loop:
 
     def is_over(self) -> bool:
         position = self.run.state.position
-        if position.phase is Phase.OPEN:  # it was interrupted, so its end is still to come
+        if position.awaits_the_epochs_end:  # it was interrupted, so its end is still to come
             return self.plan.is_reached(position.epochs_done, 0)
         return self.run.state.stopped or self.plan.is_reached(position.epochs_done, position.step)
 
     def state_dict(self) -> dict[str, Any]:
         """The loop's part of a checkpoint, which `Pause.from_checkpoint` reads."""
-        return {"feed": self.feed.state_dict(), "rows": self.rows.state_dict(), "scores": self.scores.state_dict()}
+        return {
+            "feed": self.feed.state_dict(),
+            "rows": self.rows.state_dict(),
+            "scores": self.scores.state_dict(),
+            "modules": self.modules.state_dict(),
+        }
 
     def pause(self, random: Mapping[str, Any] | None = None) -> Pause:
         return Pause(self.feed.state_dict(), self.rows.state_dict(), self.feed.original, random)
@@ -118,8 +153,10 @@ class Pause:
     random: Mapping[str, Any] | None = None  # in this process: the streams at an interrupt
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Mapping[str, Any], run: Lifecycle, scores: Scores) -> Pause:
-        """The running means go into `scores`, and the run's position is fitted to this loop."""
+    def from_checkpoint(
+        cls, checkpoint: Mapping[str, Any], run: Lifecycle, scores: Scores, modules: SideModules
+    ) -> Pause:
+        """`scores` and `modules` get their state, and the run's position is fitted to this loop."""
         position = run.state.position
         state = checkpoint["loop"]
         if state is None:
@@ -128,6 +165,7 @@ class Pause:
             position.go_to_batch(0)
             return cls()
         scores.load_state_dict(state["scores"])
+        modules.load_state_dict(state.get("modules", {}))
         if checkpoint["world_size"] == run.ranks.size:
             return cls(state["feed"], state["rows"])
         position.go_to_batch(position.batch * checkpoint["world_size"] // run.ranks.size)

@@ -23,7 +23,20 @@ class Precision:
         if name == "auto" and device.type == "cuda":
             name = "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
         self.name = "fp32" if name == "auto" else name
+        if name == "fp16" and device.type == "mps":
+            _check_can_scale(device)
         self.scaler = torch.GradScaler(device.type) if name == "fp16" else None
         self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
         if dtype := _DTYPES[name]:
             self.autocast = functools.partial(torch.autocast, device.type, dtype)
+
+
+def _check_can_scale(device: torch.device) -> None:
+    """Older versions of torch unscale in float64, which MPS lacks."""
+    weight = torch.ones(1, device=device, requires_grad=True)
+    scaler = torch.GradScaler(device.type)
+    try:
+        scaler.scale(weight.sum()).backward()
+        scaler.unscale_(torch.optim.SGD([weight]))
+    except (TypeError, NotImplementedError) as error:
+        raise ValueError(f"torch {torch.__version__} cannot scale a loss on {device}. Use bf16, or upgrade.") from error

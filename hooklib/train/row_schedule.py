@@ -36,6 +36,10 @@ class RowSchedule:
         self._warned = False
         self._expect(["loss", *evaluator.metrics])
 
+    @property
+    def validation_data(self) -> list[Any]:
+        return list(self._sets.values())
+
     def after_update(self) -> None:
         step = self._position.step
         validate = self._step_is_due()
@@ -92,6 +96,8 @@ class RowSchedule:
         validation = self._validate() if validate else {}
         values = self._scores.take("train_") | validation
         self._reported = position.step
+        if validate:
+            self._validated = (position.epoch, position.step)
         if not math.isfinite(values.get("train_loss", 0)) and not self._warned:
             self._warned = True
             warn(
@@ -106,7 +112,9 @@ class RowSchedule:
         if run.replicas:
             run.replicas.share_buffers()
         between_batches = self._signals.check if run.ranks.size == 1 else lambda: None  # ranks validate unevenly
-        with run.sender.validation():
-            values = self._evaluator(self._sets, between_batches)
-        self._validated = (self._position.epoch, self._position.step)
-        return values
+        try:
+            with run.sender.validation():
+                return self._evaluator(self._sets, between_batches)
+        except Exception:
+            between_batches()  # the loader's workers may have died of a signal
+            raise

@@ -13,6 +13,8 @@ import torch
 
 from hooklib.algorithms.schedule_free import ScheduleFree
 from hooklib.backend import randomness
+from hooklib.backend.loaders import side_pass
+from hooklib.backend.moving import mover
 from hooklib.backend.schedule_free import evaluation_weights, is_schedule_free
 from hooklib.backend.wrappers import bare_model, bare_optimizer, is_a
 from hooklib.core import checks
@@ -30,18 +32,20 @@ from hooklib.run.rates.optimizers import Optimizers
 from hooklib.run.resuming import Resume, open_and_resume
 from hooklib.run.saving.folder import FolderSaver
 from hooklib.run.saving.signals import Signals
-from hooklib.run.state.position import Phase, Position
+from hooklib.run.state.position import Position
 from hooklib.run.state.run_state import RunState
 from hooklib.train import parallel
 from hooklib.train.data import devices
 from hooklib.train.data.batches import check_data
 from hooklib.train.data.feed import Feed
+from hooklib.train.data.splitting import Splitter
+from hooklib.train.data.workers import outliving_signals
 from hooklib.train.loop import Loop, Pause
 from hooklib.train.plan import Plan
 from hooklib.train.precision import Precision, PrecisionName
 from hooklib.train.row_schedule import RowSchedule
-from hooklib.train.scoring.objective import Objective
-from hooklib.train.scoring.scores import Scores, named_metrics
+from hooklib.train.scoring.objective import Extras, Objective
+from hooklib.train.scoring.scores import Scores, metric_functions, named_metrics
 from hooklib.train.scoring.validation import Evaluator
 from hooklib.train.step import TrainStep
 from hooklib.train.window import Window
@@ -80,6 +84,8 @@ class Trainer:
         keep_last: How many checkpoints of each tag to keep. None keeps all.
         progress: Whether to show a `ProgressBar`.
         profile: Whether to time each hook, in `history.timings`.
+        split_data: On several ranks, whether to split the data between them. By default it is split if they all
+            have the same.
 
     >>> trainer = Trainer(model, optimizer, loss_fn, hooks=[hl.EarlyStopping(patience=3)], progress=False)
     >>> trainer.fit(train, val, max_epochs=2).columns
@@ -105,14 +111,18 @@ class Trainer:
         keep_last: int | None = 3,
         progress: bool = True,
         profile: bool = False,
+        split_data: bool | None = None,
     ) -> None:
         _check_torch_objects(model, optimizer)
         if keep_last is not None:
             checks.whole_number("keep_last", keep_last, at_least=1)
+        if not isinstance(split_data, bool | None):
+            raise TypeError(f"split_data must be True, False or None, not {split_data!r}.")
+        named = named_metrics(metrics)
         self.model = self._model = model
         self.optimizer = optimizer
         self.device = self._device = devices.choose(device)
-        self._objective = Objective(loss_fn, step_fn)
+        self._objective = Objective(loss_fn, step_fn, metric_functions(named).values(), model, self._device)
         self._precision = Precision(precision, self._device)
         self._accumulate = checks.whole_number("accumulate", accumulate, at_least=1)
         self._clip_norm = None if clip_norm is None else checks.number("clip_norm", clip_norm, "(0, inf]")
@@ -131,11 +141,16 @@ class Trainer:
             profile=profile,
             defaults=_default_hooks(optimizer, progress),
         )
-        named = named_metrics(metrics)
+        self._run.sender.update_access(device=self._device)
         self._scores = Scores(named, self._device, ranks)
         unwrapped = model.module if is_a(model, "DistributedDataParallel") else model  # ranks validate unevenly
-        move = devices.mover(self._device)
-        self._evaluator = Evaluator(unwrapped, self._objective, self._precision, named, self._device, move, ranks)
+        move = None if self._device.type == "cpu" else mover(self._device)
+        splitter = Splitter(ranks, split_data)
+        self._evaluator = Evaluator(unwrapped, self._objective, self._precision, named, self._device, move, splitter)
+        (rates,) = self._run.optimizers
+        window = Window(self._accumulate, rates.optimizer, self._scores.means, ranks)
+        updates = self._run.updates(rates, self._clip_norm)
+        self._step = TrainStep(self._run, updates, self._objective, self._precision, self._scores, window)
         self._pause = Pause()
         self._stop_cleared = False
 
@@ -191,9 +206,9 @@ class Trainer:
         signals = Signals(run.ranks)
         run.sender.use_host(self._host.without(_NO_VALIDATION) if val is None else self._host)
         try:
-            with run.finishing():
+            with self._evaluator.beside(train), run.finishing():
                 loop = self._assemble(plan, train, val, resume, signals)
-                lacks_only_its_end = self._pause.random is not None and run.state.position.phase is not Phase.OPEN
+                lacks_only_its_end = self._pause.random is not None and not run.state.position.awaits_the_epochs_end
                 is_done = loop.is_over() and not lacks_only_its_end
                 if is_done:
                     warn(_nothing_to_do(run.state))
@@ -222,19 +237,19 @@ class Trainer:
         position = run.state.position
         rows = RowSchedule(run, plan, self._scores, self._evaluator, val, signals)
         if checkpoint := open_and_resume(run, resume):
-            self._pause = Pause.from_checkpoint(checkpoint, run, self._scores)
+            self._step.forget()
+            self._pause = Pause.from_checkpoint(checkpoint, run, self._scores, self._objective.modules)
         if self._stop_cleared:
             run.state.clear_stop()
             self._stop_cleared = False
         plan.check_lasts(train, val, position)
         if self._pause.rows:
             rows.load_state_dict(self._pause.rows)
-        feed = Feed(train, run.ranks, self._device, self._evaluator.move, self._pause.place_in(train, position))
-        (rates,) = run.optimizers
-        window = Window(self._accumulate, rates.optimizer, self._scores.means, run.ranks, feed.sizes_agree)
-        updates = run.updates(rates, self._clip_norm)
-        step = TrainStep(run, updates, self._objective, self._precision, self._scores, window, rows.check_metrics)
-        return Loop(run, plan, feed, step, rows, self._scores, signals)
+        place = self._pause.place_in(train, position)
+        feed = Feed(train, self._evaluator.splitter, self._device, self._evaluator.move, signals, place)
+        feed.wake(position.epoch)
+        self._step.window.expect(feed.sizes_agree)
+        return Loop(run, plan, feed, self._step, rows, self._scores, self._objective.modules, signals)
 
     def _train(self, loop: Loop) -> None:
         run = self._run
@@ -246,7 +261,8 @@ class Trainer:
             randomness.restore(self._pause.random, self._device)
         if not (self._model.training and bare_model(self._model).training):
             run.model.train()
-        loop.step.discard()
+        loop.step.begin(functools.partial(_first_checks, run, loop.rows))
+        run.sender.pick_up()
         loop.signals.install()
         try:
             run.begin(
@@ -258,8 +274,9 @@ class Trainer:
                 batches_per_epoch=feed.length,
                 training_passes=None if isinstance(feed.original, Iterator) else passes,
             )
-            loop()
-            run.checkpoints.save_last()
+            with outliving_signals([feed.data, *loop.rows.validation_data]):
+                loop()
+                run.checkpoints.save_last()
             loop.signals.check()
         except BaseException:
             self._pause = loop.pause(randomness.capture(self._device))
@@ -267,7 +284,7 @@ class Trainer:
         else:
             self._pause = loop.pause()
         finally:
-            loop.step.discard()
+            loop.step.put_aside()
 
 
 _ARGUMENTS = inspect.signature(Trainer).parameters.keys() - {"hooks"}
@@ -282,8 +299,16 @@ def _default_hooks(optimizer: Any, progress: bool) -> list[TrainerHook]:
 
 def _passes(feed: Feed, position: Position, evaluator: Evaluator) -> Iterator[Callable[[], Any]]:
     """A function for each training batch, which runs the model on it."""
-    batches = itertools.islice(feed.data, feed.length or position.batch)
-    return (functools.partial(evaluator.forward, batch) for batch in batches)
+    with side_pass(feed.data):
+        for batch in itertools.islice(feed.data, feed.length or position.batch):
+            yield functools.partial(evaluator.forward, batch)
+
+
+def _first_checks(run: Lifecycle, rows: RowSchedule, extras: Extras | None) -> None:
+    """What the first pass lets us know before any update."""
+    rows.check_metrics(extras)
+    if run.checkpoints.saver.has_folder:
+        run.checkpoints.check_can_save()
 
 
 def _check_torch_objects(model: Any, optimizer: Any) -> None:

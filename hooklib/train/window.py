@@ -15,22 +15,23 @@ from hooklib.train.scoring.means import FOLD_AT, Means
 class Window:
     """Each loss is weighted as if `length` batches like the first were to come, and the sum is put right at
     the end. With equal batches that is the usual `loss / length`, and nothing is left to put right.
-
-    Args:
-        sizes_agree: Whether the ranks' batches are of one size, but for an epoch's last.
     """
 
-    def __init__(self, length: int, optimizer: Any, means: Means, ranks: Ranks, sizes_agree: bool) -> None:
+    def __init__(self, length: int, optimizer: Any, means: Means, ranks: Ranks) -> None:
         self.length = length
         self.size = 0
         self._optimizer = optimizer
         self._means = means
         self._ranks = ranks
-        self._sizes_agree = sizes_agree
+        self._sizes_agree = True
         self._losses = means["loss"].values
         self._weights = means["loss"].weights
         self._first: Any = 1  # the first batch's weight, the same on all ranks
         self._has_last_batch = False
+
+    def expect(self, sizes_agree: bool) -> None:
+        """Whether the ranks' batches will be of one size, but for an epoch's last."""
+        self._sizes_agree = sizes_agree
 
     def divisor(self, weight: Any, is_last: bool) -> Any:
         """What to divide the next loss by, or None for nothing."""

@@ -1,7 +1,9 @@
 import copy
 import pickle
 import threading
+from pathlib import Path
 
+import fsspec
 import ignite.engine
 import lightning.pytorch as lightning
 import optuna
@@ -185,3 +187,24 @@ def test_replay_of_the_logs_that_lightning_and_transformers_write():
         replayed = hl.replay(hooks(), log)
         assert replayed["val_loss"] == live["val_loss"] == VALUES[:4]
         assert [(d.epoch, d.hook) for d in replayed.decisions] == [(d.epoch, d.hook) for d in live.decisions]
+
+
+def test_lightnings_keep_last_holds_across_a_resume():
+    for epochs in (4, 6):
+        in_lightning(Job([hl.save("each")], VALUES, epochs, resume=epochs == 6))
+    assert sorted(path.name[:11] for path in Path("run").glob("each*")) == [f"each-epoch{n}" for n in (4, 5, 6)]
+
+
+def test_lightning_saves_to_a_url():
+    job = Job([hl.save("each")], VALUES, 5)
+    job.folder = "memory://bucket/run"
+    in_lightning(job)
+    names = sorted(Path(path).name[:11] for path in fsspec.filesystem("memory").glob("/bucket/run/each*"))
+    assert (names, list(Path().rglob("*.ckpt"))) == ([f"each-epoch{n}" for n in (3, 4, 5)], [])
+
+
+def test_ignites_mean_of_bf16_losses():
+    engine = ignite.engine.Engine(lambda engine, batch: torch.ones((), dtype=torch.bfloat16))
+    run = attach_engine([], engine)
+    engine.run(range(2000))
+    assert run.history["train_loss"] == [1]

@@ -1,9 +1,12 @@
 """What each rank of a real `torchrun` job runs: `scenarios.py NAME...`. A scenario asserts on every rank."""
 
 import contextlib
+import datetime
 import os
+import random
 import signal
 import sys
+import time
 import traceback
 import warnings
 from pathlib import Path
@@ -37,6 +40,7 @@ import hooklib as hl
 
 RANK = int(os.environ.get("RANK", "0"))
 CLOSE = {"rtol": 1e-5, "atol": 1e-6}
+TIMEOUT = datetime.timedelta(hours=4)
 SCENARIOS = {}
 
 
@@ -316,6 +320,171 @@ def lightning_stops_together():
     assert (history["val_loss"], history.stop_reason) == ([0.5, 0.5], "rank 1")
 
 
+@scenario
+def a_hook_that_changes_weights_cannot_be_for_rank_0_alone():
+    for hook in (hl.GradientNoise(0.1), hl.EMA(), hl.KeepBest(), hl.SAM(), hl.freeze("0")):
+        with pytest.raises(ValueError, match="changes the weights.*rank_zero_only"):
+            trainer(hook | hl.rank_zero_only())
+
+
+@scenario
+def weights_that_a_plain_function_makes_drift_draw_a_warning():
+    def shrink(event):
+        event.model[0].weight.data.mul_(0.5)
+
+    with pytest.warns(hl.HooklibWarning, match="drifted"):
+        trainer(shrink | hl.rank_zero_only()).fit(batches(), max_epochs=1)
+
+
+@scenario
+def a_gate_that_differs_between_ranks_is_agreed():
+    def fit(gate):
+        watch = hl.stop() | hl.on(hl.LossComputed) | hl.when(lambda event: event.loss > 1e9)
+        (fitted := trainer(hl.SAM() | gate, hl.GradientNoise(0.1) | gate, watch)).fit(batches(12), max_epochs=1)
+        return fitted.model
+
+    on_either = fit(hl.when(lambda event: event.identity.batch % 3 == RANK))
+    same_weights(on_either, fit(hl.when(lambda event: event.identity.batch % 3 < 2)))
+
+
+class OwnAugmentation(torch.utils.data.Dataset):
+    def __init__(self, offset=0):
+        self.rng = random.Random()
+        self.offset = offset
+
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        return torch.full((4,), index + 0.1 * self.rng.random()), (index + self.offset) % 3
+
+
+def samples_seen(data, **options):
+    watch, seen = recorder(hl.BatchPrepared, read=lambda event: event.inputs[:, 0].long().tolist())
+    trainer(watch, **options).fit(data, max_epochs=1)
+    dist.all_gather_object(everyone := [None, None], [index for batch in seen for index in batch])
+    return sorted(everyone[0] + everyone[1])
+
+
+@scenario
+def a_data_set_that_augments_from_its_own_generator_is_split():
+    with pytest.warns(hl.HooklibWarning, match="is split.*split_data") if RANK == 0 else contextlib.nullcontext():
+        assert samples_seen(DataLoader(OwnAugmentation(), 4, shuffle=True)) == [*range(32)]
+    assert samples_seen(DataLoader(OwnAugmentation(offset=RANK), 4)) == sorted([*range(32)] * 2)
+
+
+@scenario
+def split_data_settles_it():
+    assert samples_seen(DataLoader(OwnAugmentation(offset=RANK), 4), split_data=True) == [*range(32)]
+    assert samples_seen(DataLoader(OwnAugmentation(), 4), split_data=False) == sorted([*range(32)] * 2)
+    assert trainer(split_data=False).fit(batches(4), max_epochs=1)["step"] == [4]
+    assert trainer(split_data=True).fit(iter(batches(4, seed=RANK)), max_epochs=1)["step"] == [2]
+
+
+@scenario
+def a_sampler_with_randomness_of_its_own_gives_each_sample_once():
+    class Shuffled:
+        rng = random.Random()
+
+        def __len__(self):
+            return 32
+
+        def __iter__(self):
+            return iter(self.rng.sample(range(32), 32))
+
+    data = TensorDataset(torch.arange(32.0)[:, None].expand(32, 4), torch.zeros(32).long())
+    assert samples_seen(DataLoader(data, 4, sampler=Shuffled())) == [*range(32)]
+
+
+@scenario
+def a_stateful_loader_that_shuffles_is_split_and_resumes():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def fit(folder, steps):
+        fitted = trainer(checkpoint_dir=folder)
+        fitted.fit(StatefulDataLoader(dataset(), 4, shuffle=True), max_steps=steps, resume=True)
+        return fitted.model
+
+    data = TensorDataset(torch.arange(32.0)[:, None].expand(32, 4), torch.zeros(32).long())
+    assert samples_seen(StatefulDataLoader(data, 4, shuffle=True)) == [*range(32)]
+    for steps in (4, 6):
+        fit("stateful", steps)
+    same_weights(fit("stateful", 11), fit("stateful-unbroken", 11))
+
+
+@scenario
+def an_empty_share_of_the_validation_data():
+    fitted = trainer()
+    history = fitted.fit(batches(4), batches(1)[RANK::2], max_epochs=1)
+    ((inputs, targets),) = batches(1)
+    assert history["val_loss"] == [pytest.approx(cross_entropy(fitted.model(inputs), targets).item())]
+
+
+@scenario
+def a_parameter_outside_the_model_stays_equal():
+    model = mlp()
+    scale = torch.nn.Parameter(torch.full((3,), 1.0 + RANK))
+    optimizer = torch.optim.SGD([*model.parameters(), scale], lr=0.1)
+    fitted = trainer(model=model, optimizer=optimizer, loss_fn=lambda o, y: cross_entropy(o * scale, y), accumulate=2)
+    fitted.fit(batches(8), max_epochs=1)
+    everywhere_the_same({"scale": scale.detach()})
+    assert 0 < (scale - 1).abs().max() < 0.1
+
+
+@scenario
+def hosts_that_run_ahead_of_each_other_stop_at_one_step():
+    def like_nccl(state, bucket):
+        queued = store.add(f"queued{RANK}", 1)
+        while queued - store.add(f"queued{1 - RANK}", 0) > 3:
+            time.sleep(0.001)
+        (done := torch.futures.Future()).set_result(bucket.buffer())
+        return done
+
+    def lag(event) -> None:
+        steps.append(event.step)
+        if RANK == 0 and event.step == 10:
+            time.sleep(0.3)
+            signal.raise_signal(signal.SIGTERM)
+
+    steps = []
+    store = dist.distributed_c10d._get_default_store()
+    (model := DistributedDataParallel(mlp())).register_comm_hook(None, like_nccl)
+    with pytest.raises(SystemExit):
+        trainer(lag | hl.on(hl.BatchCompleted), model=model, checkpoint_dir="ahead").fit(batches(200), max_epochs=1)
+    everywhere_the_same(steps)
+    assert 11 < steps[-1] < 20
+    assert list(Path("ahead").glob(f"*step{steps[-1]}.pt"))
+
+
+@scenario
+def what_cannot_be_trained_or_saved_is_refused_by_name():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    with pytest.raises(ValueError, match="FSDP1"):
+        trainer(model=FullyShardedDataParallel(mlp(), device_id=torch.device("cpu")))
+    zero = ZeroRedundancyOptimizer((model := mlp()).parameters(), torch.optim.SGD, lr=0.1)
+    with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
+        trainer(model=model, optimizer=zero, checkpoint_dir="zero")
+    trainer(model=model, optimizer=zero).fit(batches(), max_epochs=1)
+    (plain := trainer()).fit(batches(), max_epochs=1)
+    same_weights(model, plain.model)
+
+
+@scenario
+def sharded_gradients_stay_sharded_while_they_accumulate():
+    watch, seen = recorder(hl.BackwardCompleted, read=lambda event: type(event.model[0].weight.grad).__name__)
+    trainer(watch, model=sharded(mlp()), accumulate=2).fit(batches(4), max_epochs=1)
+    assert seen == ["DTensor"] * 2
+
+
+@scenario
+def our_group_takes_the_users_timeout():
+    from hooklib.backend.ranks import current_ranks
+
+    assert current_ranks().group._get_backend(torch.device("cpu")).options._timeout == TIMEOUT
+
+
 def killed(kind):
     resumable(kind, f"killed-{kind}", at_batch(8, lambda: os.kill(os.getpid(), signal.SIGKILL)) | on_rank(1))
 
@@ -330,7 +499,10 @@ def resumed_after_the_kill():
 if __name__ == "__main__":
     warnings.simplefilter("error", hl.HooklibWarning)
     torch.set_num_threads(1)
-    trainer()  # which starts the process group
+    if len(sys.argv) > 3:
+        dist.init_process_group("gloo", timeout=TIMEOUT)
+    else:
+        trainer()  # which starts the process group
     if sys.argv[1] == "killed":
         killed(sys.argv[2])
     for name in sys.argv[1:]:

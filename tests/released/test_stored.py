@@ -85,6 +85,13 @@ def test_a_mid_epoch_checkpoint_with_every_stateful_hook_resumes():
     assert hl.History.load("run/logs/rows.csv").rows == history.rows
 
 
+ONLY_IN_OUR_OWN = [
+    "outside",
+    *("/loop/feed/failed", "/loop/feed/strayed"),
+    *("/hooks/mean/wrapped/added_at/0", "/hooks/mean/wrapped/added_at/1", "/hooks/mean/wrapped/before"),
+]
+
+
 def in_version_2(keys):
     rates = ["per_step", "loop_writes", "written_over_a_cut", "groups/0/built", "groups/0/written"]
     return sorted({*keys, "averaged", *(f"/rates//{key}" for key in rates)})
@@ -93,7 +100,8 @@ def in_version_2(keys):
 def test_a_checkpoint_is_written_with_the_keys_of_version_2():
     samples.with_every_stateful_hook("run")[1]()
     written = torch.load(next(Path("run").glob("mid-*")))
-    assert samples.keys_of(written) == in_version_2(samples.keys_of(torch.load(FIXTURES / "mid-epoch.pt")))
+    keys = samples.keys_of(torch.load(FIXTURES / "mid-epoch.pt"))
+    assert samples.keys_of(written) == in_version_2([*keys, *ONLY_IN_OUR_OWN])
 
 
 @pytest.mark.parametrize("name", HOSTS)

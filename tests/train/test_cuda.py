@@ -1,5 +1,7 @@
 """Run these with `make gpu`. They need only torch and pytest, and download nothing."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from kit import accuracy, batches, loader, mlp, same_weights, sgd, trainer
@@ -56,3 +58,71 @@ def test_the_best_weights_wait_on_the_host():
     history = fitted.fit(batches(), batches(), max_epochs=2)
     assert all(tensor.is_cpu for tensor in hook.state_dict()["weights"].values())
     assert fitted.evaluate(batches())["loss"] == pytest.approx(min(history["val_loss"]))
+
+
+def test_kept_losses_pin_no_memory():
+    def watch(event):
+        held.append(torch.cuda.memory_allocated())
+
+    held = []
+    inputs = torch.randn(16, 3, 64, 64)
+    options = {"model": torch.nn.Conv2d(3, 3, 1), "loss_fn": torch.nn.functional.mse_loss, "device": "cuda"}
+    trainer(watch | hl.on(hl.BatchCompleted), **options).fit([(inputs, inputs)] * 200, max_epochs=1)
+    assert held[-1] - held[5] < 2 * inputs.nbytes
+
+
+@pytest.mark.parametrize("hooks", [list, lambda: [hl.SAM()]], ids=["plain", "SAM"])
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_cuda_graphs_give_what_eager_mode_does(accumulate, hooks):
+    def fit(model):
+        fitted = trainer(*hooks(), model=model, device="cuda", accumulate=accumulate, metrics=[accuracy])
+        return fitted.fit(batches(12), batches(), max_epochs=2).rows
+
+    torch.compiler.reset()
+    expected = [pytest.approx(row, rel=1e-3) for row in fit(mlp())]
+    assert fit(torch.compile(mlp(), mode="reduce-overhead")) == expected
+
+
+def test_ema_over_a_bf16_body_and_an_fp32_head():
+    def fit(*hooks):
+        model = mlp()
+        model[0].bfloat16()
+        trainer(*hooks, model=model, device="cuda", precision="bf16").fit(batches(), batches(), max_epochs=2)
+        return model
+
+    same_weights(fit(hl.EMA(0.5)), fit())
+
+
+def test_the_random_stream_of_a_model_that_is_moved_after_attach_is_saved():
+    run = hl.attach([], model=(model := mlp()))
+    model.cuda()
+    state = run.state_dict()
+    expected = torch.rand(3, device="cuda")
+    run.load_state_dict(state)
+    assert torch.equal(torch.rand(3, device="cuda"), expected)
+
+
+@pytest.fixture
+def only_nccl(tmp_path):
+    torch.distributed.init_process_group("nccl", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.usefixtures("only_nccl")
+@pytest.mark.parametrize("offload", [False, True])
+def test_fully_shard_accumulates_clips_and_saves(offload):
+    from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+
+    def fit(model, folder):
+        trainer(model=model, device="cuda", accumulate=2, clip_norm=0.1, checkpoint_dir=folder).fit(
+            batches(), max_epochs=2
+        )
+        return hl.load_weights(folder)
+
+    sharded = fully_shard(mlp(), offload_policy=CPUOffloadPolicy() if offload else OffloadPolicy())
+    same_weights(fit(sharded, "sharded"), fit(mlp(), "plain"), rtol=1e-4, atol=1e-5)
+
+
+def test_a_sharded_checkpoint_opens_beside_a_process_group(only_nccl):
+    assert hl.load_weights(Path(__file__).parents[1] / "fixtures" / "checkpoint-v1.dcp")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 import zipfile
@@ -17,6 +18,7 @@ from hooklib.backend.ranks import Ranks
 from hooklib.core.errors import CheckpointError
 
 INDEX = "state.pt"  # in the folder of a sharded checkpoint: all but the shards
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EPERM, errno.EACCES)
 
 
 def write(path: Path, state: dict[str, Any], ranks: Ranks) -> None:
@@ -98,7 +100,7 @@ def _save(state: dict[str, Any], path: Path) -> None:
         with open(path, "wb") as file:
             torch.save(state, file)
             file.flush()
-            os.fsync(file.fileno())
+            _flush(file.fileno())
     finally:
         torch.serialization.set_crc32_options(checksums)
 
@@ -107,6 +109,15 @@ def _flush_folder(folder: Path) -> None:
     if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _flush(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _flush(descriptor: int) -> None:
+    """To the disk, on the file systems that can. Some network and FUSE mounts cannot."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise

@@ -35,6 +35,15 @@ class Folder:
             if _NAME.fullmatch(path.name[1:-4]):
                 files.delete(path)
 
+    def reopen_if_gone(self) -> None:
+        if self._lock is None or self._lock.holds():
+            return
+        is_gone = not self.path.is_dir()
+        self.close()
+        self.open()
+        if is_gone:
+            warn(f"{self.path} was deleted or moved in mid-run, with its checkpoints. The run goes on in a new one.")
+
     def close(self) -> None:
         if self._lock:
             self._lock.release()

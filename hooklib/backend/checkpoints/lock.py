@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import gc
 import os
+import struct
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from hooklib.core.errors import CheckpointError, warn
 
-_HELD: WeakValueDictionary[Path, Lock] = WeakValueDictionary()  # the system's lock is by process, not by run
+_HELD: WeakValueDictionary[Path, Lock] = WeakValueDictionary()
 
 
 class Lock:
@@ -34,9 +35,19 @@ class Lock:
 
     def release(self) -> None:
         with suppress(OSError):
-            self._path.unlink()
-        self._file.close()
+            if self.holds():
+                self._path.unlink()
+        self.let_go()
         del _HELD[self._path]
+
+    def holds(self) -> bool:
+        """False once the file has been deleted, or its folder."""
+        if self._file.closed or not self._path.exists():
+            return False
+        return os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
+
+    def let_go(self) -> None:
+        self._file.close()
 
     def _acquire(self) -> bool:
         """False if the file that was locked has meanwhile been deleted by its last holder."""
@@ -48,10 +59,11 @@ class Lock:
                 self._file.close()
                 raise BlockingIOError from error
             warn(f"{self._path.parent} cannot be locked ({error}). Make sure that no other run uses it.")
-        return self._path.exists() and os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
+        return self.holds()
 
 
 def _lock(descriptor: int) -> None:
+    """The lock is that of this open file. A process's own would go whenever a backup closes the file."""
     if sys.platform == "win32":
         import msvcrt
 
@@ -59,4 +71,17 @@ def _lock(descriptor: int) -> None:
     else:
         import fcntl
 
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, loader workers do not inherit it
+        if sys.platform == "linux":
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
+        else:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _let_go_in_child() -> None:
+    """A loader's worker may outlive a killed run, and must not keep its lock."""
+    for lock in _HELD.values():
+        lock.let_go()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_let_go_in_child)

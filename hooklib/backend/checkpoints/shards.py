@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from hooklib.backend import trees
 from hooklib.backend.ranks import Ranks
 from hooklib.backend.wrappers import is_module, is_sharded
+from hooklib.core.errors import CheckpointError
 
 SUFFIX = ".dcp"
 _NOTE = "hooklib.shard:"
@@ -37,7 +39,7 @@ def write(folder: Path, state: dict[str, Any], ranks: Ranks) -> dict[str, Any]:
 
     rest: dict[str, Any] = trees.tree_map(take, state)
     try:
-        dcp.save(tensors, checkpoint_id=folder)  # type: ignore[attr-defined]
+        dcp.save(tensors, checkpoint_id=folder, process_group=ranks.group)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
         raise OSError(str(next(iter(error.failures.values()))[0])) from error
 
@@ -71,8 +73,22 @@ def read(folder: Path, state: dict[str, Any], model: Any, ranks: Ranks) -> dict[
 
     filled: dict[str, Any] = trees.tree_map(make_room, state)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it runs in one process
-        dcp.load(tensors, checkpoint_id=folder, no_dist=ranks.size == 1)  # type: ignore[attr-defined]
+        dcp.load(tensors, checkpoint_id=folder, **_readers(dcp.load, ranks))  # type: ignore[attr-defined]
     return filled
+
+
+def _readers(load: Any, ranks: Ranks) -> dict[str, Any]:
+    """The argument that tells `load` who takes part. Without a process group, it reads alone by itself."""
+    if ranks.size > 1:
+        return {"process_group": ranks.group}
+    if not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1:
+        return {}
+    if "no_dist" not in inspect.signature(load).parameters:
+        raise CheckpointError(
+            f"torch {torch.__version__} cannot read a sharded checkpoint on one rank of a running job. "
+            "Read it in a process of its own, or upgrade torch to 2.7 or later."
+        )
+    return {"no_dist": True}
 
 
 def _checksum(path: Path) -> str:

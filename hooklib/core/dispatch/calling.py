@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from hooklib.core.directives import TrainingDirective, merge
+from hooklib.core.dispatch.gate import held_open
 from hooklib.core.dispatch.handler import Handler, Role, title
 from hooklib.core.errors import DirectiveConflictError, warn
 from hooklib.core.events import ScopeOpening, TrainingEvent, brought_up_to_date
 
 Route = tuple[Handler, ...]
+Failures = list[tuple[Handler, Any]]  # a handler that raised, and the event as it was given it
 _NEVER_RUN = {GeneratorType: "generator", CoroutineType: "coroutine", AsyncGeneratorType: "generator"}
 _SUSPECT_RESULTS = {FunctionType, type, *_NEVER_RUN}
 _WARNED: WeakSet[Handler] = WeakSet()
@@ -47,15 +49,18 @@ def _with_followers_after(last: list[Handler], order: list[Handler]) -> list[Han
     return order
 
 
-def dispatch(route: Route, event: Any, verdicts: list[Verdict]) -> Any:
+def dispatch(route: Route, event: Any, verdicts: list[Verdict], failures: Failures | None = None) -> Any:
     """Call each handler, add its directives to `verdicts`, and return the event as they left it."""
     try:
         for handler in route:
             result = handler.call(event)
             if result is not None:
                 event = _absorb(result, handler, event, verdicts)
-    except Exception as error:
-        blame(error, handler, event)
+    except BaseException as error:
+        if failures is not None:
+            failures.append((handler, event))
+        if isinstance(error, Exception):
+            blame(error, handler, event)
         raise
     return event
 
@@ -85,14 +90,9 @@ def make_final_calls(handler: Handler, epoch: int, verdicts: list[Verdict]) -> N
         event = gate.missed
         if event is None or event.epoch != epoch:
             continue
-        gate.missed = None
-        for reached in gates[: index + 1]:
-            reached.held_open = True
-        try:
+        with held_open(gates[: index + 1]):
             dispatch((handler,), event, verdicts)
-        finally:
-            for reached in gates[: index + 1]:
-                reached.held_open = False
+        gate.missed = None
 
 
 def merged(verdicts: Sequence[Verdict]) -> TrainingDirective | None:

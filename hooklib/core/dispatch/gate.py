@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from hooklib.core.events import TrainingEvent
+from hooklib.core.events import ScopeOpening, TrainingEvent
 
 Call = Callable[[Any], Any]
 __tracebackhide__ = True
@@ -16,6 +17,7 @@ class Gate:
 
     needs_clock = False
     reads_steps = False
+    runs_users_code = False  # and so may be open on one rank and shut on another
 
     def __init__(self) -> None:
         self.state: dict[str, Any] = {}  # by its key in a checkpoint, what holds this gate's state
@@ -23,6 +25,7 @@ class Gate:
         self.passes = 0
         self.missed: TrainingEvent | None = None  # the event that a final call would get
         self.held_open = False  # for that final call
+        self.failed_at: object = None  # the identity of the last event at which the hook behind it raised
 
     def opens(self, event: Any) -> bool:
         return True
@@ -35,10 +38,14 @@ class Gate:
         """`call`, behind this gate."""
 
         def guarded(event: Any) -> Any:
-            if self.held_open or self.opens(event):
-                self.passes += 1
+            if not (self.held_open or self.opens(event)):
+                return None
+            self.passes += 1
+            try:
                 return call(event)
-            return None
+            except BaseException:
+                self.failed_at = getattr(event, "identity", None)
+                raise
 
         return guarded
 
@@ -46,6 +53,27 @@ class Gate:
 class UserGate(Gate):
     """Stands where a user's transformer calls the hook."""
 
+    runs_users_code = True
+
     def __init__(self) -> None:
         super().__init__()
         self.nested: list[Gate] = []  # those that the transformer has put before that call
+
+
+@contextmanager
+def held_open(gates: Sequence[Gate]) -> Iterator[None]:
+    """A context in which these gates let an event pass without seeing it."""
+    for gate in gates:
+        gate.held_open = True
+    try:
+        yield
+    finally:
+        for gate in gates:
+            gate.held_open = False
+
+
+def opening_of(event: Any) -> list[Any] | None:
+    """Which epoch, batch or validation an `around` hook is asked for. After an interrupt, that one is opened again."""
+    if not isinstance(event, ScopeOpening) or event.identity is None or event.scope == "run":
+        return None
+    return [event.scope, event.epoch, 0 if event.scope == "epoch" else event.identity.global_batch_step]

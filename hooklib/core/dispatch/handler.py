@@ -34,6 +34,8 @@ class Routing:
     captures: tuple[str, ...] = ()
     metric: str | None = None  # which it watches
     decides: tuple[str, ...] | None = None
+    changes_weights: bool = False
+    rank_zero_only: bool = False
 
     @property
     def is_placed(self) -> bool:

@@ -41,7 +41,8 @@ class TrainerHook(Head, ABC):
 
     `trigger` lists the events that call it. `decides` lists the directive fields that it may set, so that
     a loop which cannot obey says so at the start; `()` means that it only watches, and None that it may
-    decide anything. A function or method that is annotated `-> None` only watches.
+    decide anything. A function or method that is annotated `-> None` only watches. `changes_weights` says that
+    it edits the weights or the gradients itself, and so must run on all ranks alike.
 
     Its repr is the call that built it, unless you define `__repr__`. A class can give its hooks a priority,
     as in `class Logger(TrainerHook, priority={MetricsReported: math.inf})`.
@@ -56,6 +57,7 @@ class TrainerHook(Head, ABC):
 
     trigger: Trigger = ()
     decides: tuple[str, ...] | None = None
+    changes_weights: bool = False
     base_hook_name: str
     parameters: dict[str, Any]
     _source: str
@@ -233,6 +235,7 @@ class Piped(Hook):
         vars(self).update(
             base_hook_name=names.pop() if renamed else target.base_hook_name,
             parameters=toolz.merge(target.parameters, *(one.parameters for one in self._handlers if one.gated)),
+            changes_weights=_changes_weights(target),
             __doc__=target.__doc__,
         )
         if _is_several(target):
@@ -334,6 +337,8 @@ class Methods(TrainerHook):
             else:
                 gated += own
         self._handlers = [evolve(handler, owner_state=owner_state) for handler in never_gated + gated]
+        if _changes_weights(self):
+            self._handlers = [handler.rerouted(changes_weights=True) for handler in self._handlers]
 
     def __call__(self, event: Any = None, /) -> Any:
         return call_as_one(self._handlers, event)
@@ -439,6 +444,7 @@ def handlers(hook: TrainerHook) -> list[Handler]:
         return [own, *marked_handlers(hook.wrapped, name), *marked_handlers(hook, name)]
     inner, *methods = handlers(hook.wrapped)
     own = evolve(own, routing=inner.routing.implying(*own.routing.trigger), call=inner.call if only_wraps else hook)
+    own = own.rerouted(changes_weights=_changes_weights(hook))
     if _keeps_its_own_state(hook):
         own = evolve(own, gates=inner.gates, gates_in_state=len(inner.gates))
     else:
@@ -453,6 +459,7 @@ def _routing_of(hook: TrainerHook) -> Routing:
         metric=hook._hook_metric,
         priorities=hook._hook_priorities,
         decides=hook.decides,
+        changes_weights=_changes_weights(hook),
     )
     if not isinstance(hook, Hook) or _is_single(hook.wrapped):
         return routing
@@ -463,6 +470,10 @@ def _routing_of(hook: TrainerHook) -> Routing:
         return evolve(routing, trigger=tuple(kinds), optional=True) if is_routed else routing
     decides = declarations.decides_of(hook.wrapped) if hook.decides is None else hook.decides
     return evolve(routing.implying(*declarations.trigger_of(hook.wrapped)), decides=decides)
+
+
+def _changes_weights(hook: TrainerHook) -> bool:
+    return any(getattr(one, "changes_weights", None) is True for one in contents(hook))
 
 
 def with_fresh_gates(hook: TrainerHook) -> TrainerHook:

@@ -8,7 +8,7 @@ from attrs import evolve
 
 from hooklib.core import checks
 from hooklib.core.directives import TrainingDirective
-from hooklib.core.dispatch.gate import Call, Gate
+from hooklib.core.dispatch.gate import Call, Gate, opening_of
 from hooklib.core.dispatch.handler import Handler
 from hooklib.core.events import MetricsReported, TrainingEvent
 from hooklib.core.hooks.hook import Transformer, marked_handlers
@@ -86,6 +86,8 @@ def _window(name: str, limits: dict[str, int]) -> Transformer:
 
 
 class _When(Gate):
+    runs_users_code = True
+
     def __init__(self, condition: Predicate) -> None:
         super().__init__()
         self._condition = condition
@@ -143,12 +145,15 @@ class _Once(Gate):
         innermost = self._inner_gates[0] if self._inner_gates else self  # what passes it reaches the function
 
         def until_done(event: Any) -> Any:
+            opening = opening_of(event)
             if self._memory:
-                return None
+                return guarded(event) if opening and opening == self._memory.get("opening") else None
             passes = innermost.passes
             result = guarded(event)
             if innermost.passes != passes:
                 self._memory["done"] = True
+                if opening:
+                    self._memory["opening"] = opening
             return result
 
         return until_done

@@ -12,7 +12,7 @@ from attrs import asdict, evolve, frozen
 
 from hooklib.core import checks
 from hooklib.core import events as e
-from hooklib.core.dispatch.gate import Gate
+from hooklib.core.dispatch.gate import Gate, opening_of
 from hooklib.core.dispatch.handler import Handler
 from hooklib.core.errors import warn
 from hooklib.core.hooks.hook import Piped, Transformer, handlers
@@ -39,6 +39,7 @@ _EVENT_COUNTERS: dict[tuple[type, ...], str] = {
     (e.GradientsUnscaled, e.GradientsClipped, e.OptimizerStepStarting): "attempted_updates",
     (e.OptimizerStepCompleted,): "optimizer_step",
 }
+_COME_AGAIN = (e.ForwardCompleted, e.LossComputed, e.ScopeOpening)
 _ARGUMENTS = """
     interval: How many units lie between two calls.
     start: The count at which the calls begin.
@@ -167,7 +168,11 @@ class _Counter(_Periodic):
         memory = self._memory
         counter = self._counter(event)
         if counter is None:
-            memory["calls"] = memory.get("calls", 0) + 1
+            opening = opening_of(event)
+            if opening is None or opening != memory.get("opening"):
+                memory["calls"] = memory.get("calls", 0) + 1
+            if opening:
+                memory["opening"] = opening
             return period.is_due(memory["calls"])
         n = getattr(event.identity, counter)
         if not period.is_due(n):
@@ -175,8 +180,10 @@ class _Counter(_Periodic):
                 self.missed = event
             return False
         batch = event.identity.global_batch_step
-        if memory.get(counter) == n:  # only a second pass over the same batch gets in again
-            return isinstance(event, e.ForwardCompleted | e.LossComputed) and memory.get("batch") == batch
+        if memory.get(counter) == n:  # only a second pass over the same batch gets in again, or the same scope
+            if isinstance(event, e.ScopeOpening) and event.scope == "epoch":
+                return True
+            return isinstance(event, _COME_AGAIN) and memory.get("batch") == batch
         memory[counter] = n
         memory["batch"] = batch
         return True

@@ -20,6 +20,8 @@ __tracebackhide__ = True
 def rank_zero_only() -> Transformer:
     """Run the hook on rank 0 alone. All ranks still carry out its directives.
 
+    On several ranks, a hook that `changes_weights` is refused, since the ranks would drift apart.
+
     >>> (print | rank_zero_only())("hello")
     hello
     """
@@ -28,7 +30,7 @@ def rank_zero_only() -> Transformer:
         def call(event: Any) -> Any:
             return handler.call(event) if _rank(event) == 0 else None
 
-        return [evolve(handler, call=call)]
+        return [evolve(handler, call=call).rerouted(rank_zero_only=True)]
 
     return Transformer(Stage("rank_zero_only", (), {}, apply, reaches_all=True))
 

@@ -10,8 +10,10 @@ from attrs import evolve
 
 from hooklib.backend.ranks import Ranks
 from hooklib.core.directives import TrainingDirective
-from hooklib.core.dispatch.calling import Route, Verdict, dispatch
+from hooklib.core.dispatch.calling import Failures, Route, Verdict, dispatch
+from hooklib.core.dispatch.gate import UserGate, held_open
 from hooklib.core.dispatch.handler import Handler, Routing
+from hooklib.core.errors import warn
 from hooklib.core.events import EVENTS, TrainingEvent
 from hooklib.run.history.journal import dump_directive, load_directive
 from hooklib.schedules.stored import Unstored
@@ -26,6 +28,7 @@ class Agreement:
         self._ranks = ranks
         self._own_clock = clock
         self._seconds = 0.0
+        self._common: set[tuple[str, ...]] = set()  # the sources of the hooks that all ranks have
 
     def clock(self) -> float:
         """Rank 0's seconds at the last agreement."""
@@ -35,14 +38,45 @@ class Agreement:
         """If the ranks have different hooks, an idle one that makes all of them meet at the same events."""
         own = [(handler.source, list(filter(handler.listens_to, EVENTS))) for handler in handlers]
         everyone = self._ranks.gather(own)
+        self._common = set.intersection(*({source for source, _ in other} for other in everyone))
         if all(other == own for other in everyone):
             return []
+        for handler in handlers:
+            if handler.routing.changes_weights and handler.source not in self._common:
+                warn(f"{handler.name} changes weights, but not all ranks have it, so they may drift. Give it to all.")
         kinds = {kind for other in everyone for _, listened in other for kind in listened}
         return [_idle("padding", Routing(trigger=tuple(kinds)))]
 
-    def dispatch(self, route: Route, event: Any, verdicts: list[Verdict]) -> Any:
+    def acting_alike(self, handler: Handler) -> Handler:
+        """A hook that changes the weights or the passes runs on all ranks if its gates let it run on one."""
+        if handler.routing.changes_weights and handler.routing.rank_zero_only:
+            raise ValueError(
+                f"{handler.name} changes the weights, so under rank_zero_only() the ranks would drift apart. "
+                "Take rank_zero_only() off it."
+            )
+        if not _must_act_alike(handler):
+            return handler
+        innermost = handler.gates[0]
+
+        def call(event: Any) -> Any:
+            if not self._meets_for(handler, event):
+                return handler.call(event)
+            passes = innermost.passes
+            try:
+                result = handler.call(event)
+            finally:
+                ran = innermost.passes != passes
+                differs = all(self._ranks.maximum(ran, not ran))
+            if differs and any(isinstance(gate, UserGate) for gate in handler.gates):
+                raise ValueError(f"A transformer let {handler.name} run on some ranks only. Gate it with when(...).")
+            with held_open(handler.gates):
+                return handler.call(event) if differs and not ran else result
+
+        return evolve(handler, call=call)
+
+    def dispatch(self, route: Route, event: Any, verdicts: list[Verdict], failures: Failures) -> Any:
         if not any(_may_decide(handler, event) for handler in route):
-            event = dispatch(route, event, verdicts)
+            event = dispatch(route, event, verdicts, failures)
             if verdicts:
                 raise ValueError(
                     f"{verdicts[0].handler.name} returned a directive, but is declared only to watch, so the ranks "
@@ -51,9 +85,12 @@ class Agreement:
             return event
         failure = None
         try:
-            event = dispatch(route, event, verdicts)
+            event = dispatch(route, event, verdicts, failures)
         except Exception as error:
             failure = error
+            for handler in route[route.index(failures[-1][0]) + 1 :]:
+                if self._meets_for(handler, event):
+                    self._ranks.maximum(False, False)  # the others wait there
         self.agree(route, verdicts, failure)
         return event
 
@@ -78,6 +115,15 @@ class Agreement:
                 agreed.setdefault((*key, seen[key]), data)
         local = [verdict.directive for verdict in verdicts]
         verdicts[:] = [Verdict(_idle(key[0], Routing()), _revived(data, local)) for key, data in agreed.items()]
+
+    def _meets_for(self, handler: Handler, event: TrainingEvent) -> bool:
+        return _must_act_alike(handler) and handler.source in self._common and handler.may_run(event)
+
+
+def _must_act_alike(handler: Handler) -> bool:
+    routing = handler.routing
+    matters = routing.changes_weights or (routing.role == "wrap_step" and not routing.rank_zero_only)
+    return matters and any(gate.runs_users_code for gate in handler.gates)
 
 
 def _idle(name: str, routing: Routing) -> Handler:

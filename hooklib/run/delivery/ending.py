@@ -14,14 +14,16 @@ def call_periodic_hooks(sender: Sender, epoch: int) -> None:
     """Call those that sat out the epoch of a stop. Of what they decide, only a save counts."""
     verdicts: list[Verdict] = []
     route = tuple(sorted(sender.table.handlers, key=lambda handler: handler.routing.priority(EpochCompleted)))
-    for handler in route:
-        make_final_calls(handler, epoch, verdicts)
-    saves = [
-        Verdict(handler, TrainingDirective(save_tags=directive.save_tags))
-        for handler, directive in verdicts
-        if directive.save_tags
-    ]
-    _agree_and_carry_out(sender, route, saves, EpochCompleted)
+    try:
+        for handler in route:
+            make_final_calls(handler, epoch, verdicts)
+    finally:
+        saves = [
+            Verdict(handler, TrainingDirective(save_tags=directive.save_tags))
+            for handler, directive in verdicts
+            if directive.save_tags
+        ]
+        _agree_and_carry_out(sender, route, saves, EpochCompleted)
 
 
 class CleanUp:

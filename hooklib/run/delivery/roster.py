@@ -123,6 +123,8 @@ class Roster:
         self._sender.inform(ModelReady, route(latecomers, ModelReady))
 
     def _as_it_runs(self, handler: Handler) -> Handler:
+        if self._sender.agreement:
+            handler = self._sender.agreement.acting_alike(handler)
         return timed(handler, self._state.history) if self._profile else handler
 
 

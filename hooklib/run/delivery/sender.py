@@ -20,7 +20,9 @@ from hooklib.run.delivery.agreement import Agreement
 from hooklib.run.delivery.applying import apply
 from hooklib.run.delivery.host import Host
 from hooklib.run.delivery.lapses import ModeWatch
+from hooklib.run.delivery.repeats import Repeats
 from hooklib.run.delivery.scopes import Scopes
+from hooklib.run.delivery.unfinished import Dispatch, Unfinished
 from hooklib.run.rates.optimizers import Optimizers
 from hooklib.run.state.run_state import RunState
 
@@ -44,7 +46,10 @@ class Sender:
         self._ranks = ranks
         self._scopes = Scopes()
         self._rows_at_validation: int | None = None  # when the open one began, if it has contexts
-        self._dispatch = self.agreement.dispatch if self.agreement else dispatch
+        self._dispatch: Dispatch = self.agreement.dispatch if self.agreement else dispatch
+        self.unfinished = Unfinished(self._dispatch)
+        self.repeats = Repeats()
+        self._unannounced: tuple[Mapping[str, float], Mapping[str, float], bool] | None = None  # the last row
         self.use_host(host)
         self.update_access(
             clock=self.agreement.clock if self.agreement else state.clock,
@@ -90,11 +95,17 @@ class Sender:
         verdicts = [] if verdicts is None else verdicts
         model = self.mode_watch.model
         was_training = model.training
-        event: E = self._dispatch(self.wants[kind], kind(access or self.access, self.identity(), **payload), verdicts)
+        route = self.wants[kind]
+        event: E = kind(access or self.access, self.identity(), **payload)
+        try:
+            event = self._dispatch(route, event, verdicts, self.unfinished.failures)
+            if verdicts:
+                self.carry_out(self.repeats.due(event, verdicts), kind)
+        except BaseException as error:
+            self.unfinished.note(event, route, verdicts, error)
+            raise
         if was_training and not model.training:
-            self.mode_watch.note_switch(kind, self.wants[kind])
-        if verdicts:
-            self.carry_out(verdicts, kind)
+            self.mode_watch.note_switch(kind, route)
         return event
 
     def emit(self, kind: type[E], payload: Mapping[str, Any]) -> tuple[E, list[Verdict]]:
@@ -121,6 +132,16 @@ class Sender:
         if any(verdict.directive.schedule for verdict in verdicts):
             self.update_access()
 
+    def pick_up(self) -> None:
+        """From now on, sending an event that an error has cut off finishes its delivery."""
+        if self.unfinished:
+            self._dispatch = self.unfinished.dispatch
+
+    def forget_unfinished(self) -> None:
+        self.unfinished.forget()
+        self.repeats.forget()
+        self._unannounced = None
+
     # Rows
 
     def expect(self, expected: ExpectedMetrics) -> None:
@@ -131,15 +152,28 @@ class Sender:
         rates = self._optimizers.columns(since_update=self._state.position.epoch_has_update)
         self._state.add_row(values, rates, mid_epoch)
         self.update_access()
+        self._unannounced = (values, rates, mid_epoch)
         loop_sends_it = e.ValidationCompleted in self.host.sends
         if self.wants[e.ValidationCompleted] and not loop_sends_it and any(map(is_validation, values)):
             self.send(e.ValidationCompleted, **_losses(values))
+        self._announce(values, rates, mid_epoch)
+
+    def finish_row(self) -> None:
+        """Send those events of the last row that an error has kept from hooks."""
+        if self._unannounced and self.unfinished.among(e.ValidationCompleted):
+            self.send(e.ValidationCompleted, **_losses(self._unannounced[0]))
+        if self._unannounced:
+            self._announce(*self._unannounced)
+
+    def _announce(self, values: Mapping[str, float], rates: Mapping[str, float], mid_epoch: bool) -> None:
+        shown: Mapping[str, float] = MappingProxyType(values)
+        left = shown
         if self.wants[e.MetricsReported]:
-            shown = MappingProxyType(values)
             left = self.send(e.MetricsReported, row=shown, mid_epoch=mid_epoch).row
-            if left is not shown:
-                self._state.amend_row({name: as_number(name, value) for name, value in left.items()}, rates)
-                self.update_access()
+        self._unannounced = None
+        if left is not shown:
+            self._state.amend_row({name: as_number(name, value) for name, value in left.items()}, rates)
+            self.update_access()
 
     # Scopes
 

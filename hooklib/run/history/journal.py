@@ -93,8 +93,12 @@ def dump_directive(directive: TrainingDirective) -> dict[str, Any]:
     data = keywords(directive)
     if directive.schedule is not None:
         data["schedule"] = stored.dump(directive.schedule)
-    plain: dict[str, Any] = trees.tree_map(lambda v: v if isinstance(v, str | int | float | None) else repr(v), data)
+    plain: dict[str, Any] = trees.tree_map(_plain_or_named, data, is_leaf=trees.is_record)
     return plain
+
+
+def _plain_or_named(value: Any) -> Any:
+    return value if isinstance(value, str | int | float | None) else repr(value)
 
 
 def load_directive(data: Mapping[str, Any]) -> TrainingDirective:

@@ -38,6 +38,9 @@ class Optimizers:
             own = bare_scheduler(schedulers.get(name))
             self.by_name[name] = Rates(bare_optimizer(one), own, unit == "step", hosted, name in foreign, writes_lr)
         self.first = next(iter(self.by_name.values()), None)
+        self.groups_built = {name: len(rates.optimizer.param_groups) for name, rates in self.by_name.items()}
+        self._own_groups: set[tuple[int, ...]] = set()  # those that were there when the run last paused or loaded
+        self._given_groups: set[tuple[int, ...]] = set()  # those that came while it was not running
 
     def __iter__(self) -> Iterator[Rates]:
         return iter(self.by_name.values())
@@ -49,6 +52,20 @@ class Optimizers:
             for name, rates in self.by_name.items()
             for index, group in enumerate(rates.optimizer.param_groups)
         ]
+
+    def note_given_groups(self) -> None:
+        self._given_groups |= {_members(group) for _, group in self.groups()} - self._own_groups
+
+    def note_own_groups(self) -> None:
+        self._own_groups |= {_members(group) for _, group in self.groups()}
+
+    def drop_added_groups(self, saved_counts: Mapping[str, int]) -> None:
+        """Going back to a save undoes the groups that the run has added since, for it to add them again."""
+        for name, rates in self.by_name.items():
+            groups = rates.optimizer.param_groups
+            for index in reversed(range(saved_counts[name], len(groups))):
+                if _members(groups[index]) not in self._given_groups:
+                    rates.drop_group(index)
 
     def _places(self) -> list[tuple[Rates, int]]:
         return [(rates, index) for rates in self for index in range(len(rates.optimizer.param_groups))]
@@ -194,6 +211,10 @@ def _schedule_to_resume(
         "resume is not exact. Build it from hooklib.schedules, or pass it as the scheduler."
     )
     return original
+
+
+def _members(group: Group) -> tuple[int, ...]:
+    return tuple(map(id, group.get("params", ())))
 
 
 def _by_name(optimizer: Any) -> dict[str, Any]:

@@ -221,6 +221,10 @@ class Rates:
                 self._follow(index)
         self._show()
 
+    def drop_group(self, index: int) -> None:
+        del self.optimizer.param_groups[index]
+        del self._rates[index : index + 1]
+
     def warn_of_another_rate(self) -> None:
         """Say so if the user has changed `lr` in their code, and a resume has overruled it."""
         saved_groups, self._unanswered = self._unanswered, []

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hooklib.backend import trees, weights
+from hooklib.backend import trees
 from hooklib.backend.checkpoints import files, shards
 from hooklib.backend.checkpoints.folder import Folder
 from hooklib.backend.checkpoints.storable import storable
+from hooklib.backend.health import Health
 from hooklib.backend.ranks import Ranks
 from hooklib.core import checks
-from hooklib.run.saving.saver import Saver
+from hooklib.run.saving.saver import Location, Saver
 from hooklib.run.saving.snapshot import Snapshot
 
 _BY_RANK = ("random", "loop")
@@ -27,14 +28,16 @@ class FolderSaver(Saver):
         self._keep_last = None if keep_last is None else checks.whole_number("keep_last", keep_last, at_least=1)
         self._model = model
         self._ranks = ranks
+        self._health = Health(model, ranks)
 
     def next_path(self, tag: str | None, epoch: int, step: int) -> Path:
         is_sharded = hasattr(self._model, "state_dict") and shards.any_in(self._model.state_dict())
         suffix = shards.SUFFIX if is_sharded else ".pt"
+        self._ranks.on_first(self.folder.reopen_if_gone)
         return self._ranks.on_first(lambda: self.folder.next_path(tag, epoch, step, suffix))
 
-    def write(self, tag: str | None, path: Path | None, snapshot: Callable[[], Snapshot]) -> None:
-        assert path is not None
+    def write(self, tag: str | None, path: Location | None, snapshot: Callable[[], Snapshot]) -> None:
+        assert isinstance(path, Path)
         checkpoint = self._gathered(snapshot)
         files.write(path, checkpoint, self._ranks)
         if (keep_last := self._keep_last) is not None:
@@ -53,7 +56,7 @@ class FolderSaver(Saver):
             return {key: trees.fingerprint(value) for key, value in own["hooks"].items() if ranks.size > 1}
 
         digests = ranks.on_each(take)  # so that a state which one rank cannot save is an error on all
-        own["finite"] = weights.are_finite(own.get("model", {}))
+        own["finite"] = self._health.is_finite(trees.tree_leaves(own["outside"]))
         if ranks.size > 1:
             differing = [key for key, digest in digests[ranks.rank].items() if digest != digests[0].get(key)]
             hooks = {key: own["hooks"][key] for key in differing if not shards.any_in(own["hooks"][key])}

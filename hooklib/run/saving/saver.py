@@ -13,6 +13,7 @@ from hooklib.run.delivery.sender import Sender
 from hooklib.run.saving.snapshot import Snapshot, Snapshots
 from hooklib.run.state.run_state import RunState
 
+Location = Path | str  # text for a URL
 __tracebackhide__ = True
 
 
@@ -21,11 +22,11 @@ class Saver:
 
     has_folder = False  # whether the run keeps its checkpoints itself, and so also saves at its end and on a signal
 
-    def next_path(self, tag: str | None, epoch: int, step: int) -> Path | None:
+    def next_path(self, tag: str | None, epoch: int, step: int) -> Location | None:
         """Where the next checkpoint will be. Without a path, hooks do not get the checkpoint events."""
         return None
 
-    def write(self, tag: str | None, path: Path | None, snapshot: Callable[[], Snapshot]) -> None:
+    def write(self, tag: str | None, path: Location | None, snapshot: Callable[[], Snapshot]) -> None:
         """Write it. A host that has checkpoints of its own has no need of `snapshot`."""
 
     def close(self) -> None:
@@ -40,19 +41,38 @@ class Checkpoints:
         self._snapshots = snapshots
         self._loop_state: Callable[[], Any] | None = None
         self._saved_at: object = None
+        self._announced: object = None  # a save that hooks have heard of, and that is not yet written
 
     def include(self, loop_state: Callable[[], Any]) -> None:
         """Until `close`, also save what the loop knows, such as its place in the data."""
         self._loop_state = loop_state
 
     def save_requested(self) -> None:
-        for tag in self._state.orders.pop_saves():
-            self._save(tag)
+        orders = self._state.orders
+        tags = orders.pop_saves()
+        while tags:
+            try:
+                path = self._write(tags[0])
+                del tags[0]
+                self._announce(path)
+            except BaseException:
+                orders.put_back_saves(tags)
+                raise
 
     def save_last(self) -> None:
         """Save because the run is ending, unless that was just done."""
         if self.saver.has_folder and self._saved_at != self._moment():
-            self._save(None)
+            self._announce(self._write(None))
+
+    def finish_announcing(self) -> None:
+        """After an error at `CheckpointSaved`. The event is kept with its path."""
+        if self._sender.unfinished.among(CheckpointSaved):
+            self._sender.send(CheckpointSaved, path=Path())
+
+    def check_can_save(self, whole: bool = True) -> None:
+        """Raise now for state that a save would refuse. A `state_dict` that raises so early is left for then."""
+        loop: dict[Any, Any] = {("loop",): self._loop_state} if self._loop_state else {}
+        self._snapshots.check_storable(whole, loop)
 
     def note_saved(self) -> None:
         self._saved_at = self._moment()
@@ -61,14 +81,19 @@ class Checkpoints:
         self._loop_state = None
         self.saver.close()
 
-    def _save(self, tag: str | None) -> None:
+    def _write(self, tag: str | None) -> Location | None:
         position = self._state.position
         path = self.saver.next_path(tag, position.epoch, position.step)
-        if path:
+        if path and self._announced != (path, self._moment()):
             self._sender.send(CheckpointSaving, path=path)
+            self._announced = (path, self._moment())
         self.saver.write(tag, path, self._snapshot)
+        self._announced = None
         if tag is None:
             self.note_saved()
+        return path
+
+    def _announce(self, path: Location | None) -> None:
         if path:
             self._sender.send(CheckpointSaved, path=path)
 

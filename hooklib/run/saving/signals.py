@@ -10,6 +10,8 @@ from typing import Any
 
 from hooklib.backend.ranks import Ranks
 
+_FROZEN = "stop after "
+
 
 class Signals:
     def __init__(self, ranks: Ranks) -> None:
@@ -17,6 +19,7 @@ class Signals:
         self.needs_polling = ranks.size > 1  # another rank may have had one
         self._ranks = ranks
         self._key = ""
+        self._passed = ""  # the last batch after which this rank went on
         self._earlier: dict[int, Any] = {}
 
     def install(self) -> None:
@@ -39,16 +42,17 @@ class Signals:
     def poll(self, batch: int) -> None:
         """The same after an update, without a collective.
 
-        A signalled rank posts the number of the next batch. The others cannot finish the next update without
-        its gradients, so they all see the post in time, and all stop after it.
+        Under NCCL, one rank's host may be steps ahead of another's. So they keep a post of the furthest batch after
+        which any has gone on. A signalled rank freezes that post, and all stop after the next update beyond it.
         """
         if self._ranks.size == 1:
             self.check()
             return
-        if self.received:
-            self._ranks.propose(self._key, batch + 1)
-        last = self._ranks.posted(self._key)
-        if last is not None and last <= batch:
+        posted = self._ranks.swap(self._key, self._passed, str(batch))
+        self._passed = str(batch)
+        while self.received and not posted.startswith(_FROZEN):
+            posted = self._ranks.swap(self._key, posted, _FROZEN + posted)
+        if posted.startswith(_FROZEN) and batch > int(posted.removeprefix(_FROZEN)):
             self.check()
 
     def _note(self, number: int, frame: FrameType | None) -> None:

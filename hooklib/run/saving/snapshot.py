@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from hooklib.backend import randomness, training_state
+from hooklib.backend import training_state
 from hooklib.backend.checkpoints import format
 from hooklib.backend.ranks import Ranks
 from hooklib.backend.training_state import TrainingState
@@ -16,6 +16,7 @@ from hooklib.run.delivery.sender import Sender
 from hooklib.run.history.history import dump_history, load_history
 from hooklib.run.rates.optimizers import Optimizers
 from hooklib.run.saving.migration import upgraded
+from hooklib.run.saving.placement import Placement
 from hooklib.run.state.orders import Orders
 from hooklib.run.state.position import Phase, Position
 from hooklib.run.state.run_state import RunState
@@ -32,6 +33,7 @@ class Snapshots:
         self._optimizers = optimizers
         self._ranks = ranks
         self._model = model
+        self.placement = Placement(model, optimizers, sender)
         self._objects = TrainingState(
             model,
             {name: rates.optimizer for name, rates in optimizers.by_name.items()},
@@ -58,15 +60,24 @@ class Snapshots:
 
     def whole(self) -> Snapshot:
         """The run's state, with the model, optimizers and random streams."""
-        access = self._sender.access
-        return self.own() | self._objects.state_dict() | {"random": randomness.capture(access.device)}
+        streams = self.placement.capture_streams()
+        return self.own() | self._objects.state_dict() | {"random": streams}
+
+    def check_storable(self, whole: bool, further: Mapping[tuple[str, ...], Callable[[], Any]]) -> None:
+        from hooklib.backend.checkpoints.storable import check_parts
+
+        hooks = state_of(self._sender.table.handlers).saved()
+        parts = {("hooks", key): hook.state_dict for key, hook in hooks.items()} | dict(further)
+        if whole:
+            parts[()] = self._objects.state_dict
+        self._ranks.on_each(lambda: check_parts(parts))
 
     def check(self, snapshot: Mapping[str, Any], subject: str) -> None:
         """Refuse a snapshot of either kind that does not fit this run."""
         format.check(snapshot, subject)
         problem = self._optimizers.mismatch(snapshot["rates"])
         if problem is None and _is_whole(snapshot):
-            problem = self._objects.mismatch(snapshot)
+            problem = self._objects.mismatch(snapshot, self._optimizers.groups_built)
         if problem:
             raise CheckpointError(f"{subject} does not fit this run: {problem}. Build the run as it was saved.")
 
@@ -76,7 +87,12 @@ class Snapshots:
         snapshot = upgraded(snapshot)
         self._load_hooks(snapshot["hooks"])
         if _is_whole(snapshot):
+            self._optimizers.drop_added_groups(
+                {name: len(one["groups"]) for name, one in snapshot["optimizers"].items()}
+            )
             self._objects.load_state_dict(snapshot)
+            self._optimizers.note_own_groups()
+        sender.forget_unfinished()
         training_state.set_switches(self._model, snapshot["switches"], modes=_is_whole(snapshot))
         self._state.load(
             snapshot["run_id"],
@@ -93,7 +109,7 @@ class Snapshots:
         self._optimizers.load_state_dict(snapshot["rates"], in_order, position.step, position.epochs_done)
         sender.update_access()
         if _is_whole(snapshot):
-            randomness.restore(snapshot["random"], sender.access.device)
+            self.placement.restore_streams(snapshot["random"])
         if snapshot["world_size"] != self._ranks.size:
             warn(
                 f"{subject} was saved by {snapshot['world_size']} ranks and is resumed by {self._ranks.size}. The "

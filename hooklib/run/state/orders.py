@@ -87,6 +87,10 @@ class Orders:
         self._sum_up()
         return tags
 
+    def put_back_saves(self, tags: list[str | None]) -> None:
+        self.saves = list(dict.fromkeys([*tags, *self.saves]))
+        self._sum_up()
+
     def _sum_up(self) -> None:
         self.concern_update = bool(self.clipper or self.skip_reason)
         self.needs_pause = bool(self.saves or self.end_epoch)

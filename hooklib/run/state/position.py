@@ -9,6 +9,7 @@ from attrs import define
 
 class Phase(enum.Enum):
     BETWEEN = "between epochs"
+    STARTING = "in an epoch whose start hooks have yet to hear of"
     OPEN = "in an epoch"
     CUT_SHORT = "in an epoch that a limit has ended, and that a higher one may go on with"
 
@@ -31,6 +32,10 @@ class Position:
         return self.phase is not Phase.BETWEEN
 
     @property
+    def awaits_the_epochs_end(self) -> bool:
+        return self.phase in (Phase.STARTING, Phase.OPEN)
+
+    @property
     def epochs_done(self) -> int:
         return self.epoch - 1 if self.in_epoch else self.epoch
 
@@ -41,11 +46,11 @@ class Position:
     def start_epoch(self, number: int | None = None) -> None:
         self.epoch = number or self.epoch + 1
         self.batch = 0
-        self.phase = Phase.OPEN
+        self.phase = Phase.STARTING
         self.epoch_began_at = self.step
         self.reported = False
 
-    def reopen_epoch(self) -> None:
+    def open_epoch(self) -> None:
         self.phase = Phase.OPEN
 
     def cut_epoch_short(self) -> None:
@@ -64,6 +69,10 @@ class Position:
 
     def go_to_batch(self, batch: int) -> None:
         self.batch = batch
+
+    def take_back_batches(self, count: int) -> None:
+        self.batch -= count
+        self.global_batch_step -= count
 
     def attempted(self) -> None:
         self.attempts += 1

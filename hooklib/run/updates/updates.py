@@ -74,6 +74,24 @@ class Updates:
         self.rates.lend()
         return True
 
+    def go_on(self, interrupted_at: type, guard: bool) -> bool:
+        """The rest of `prepare`, from the event at which a hook raised."""
+        parameters = self._parameters()
+        if interrupted_at is GradientsUnscaled:
+            self._clip(parameters)
+        elif interrupted_at is GradientsClipped:
+            self._sender.send(GradientsClipped)
+        if not self._may_step(parameters, guard, overflowed=False):
+            return False
+        self.rates.lend()
+        return True
+
+    def announce(self) -> None:
+        """The rest of `complete`, after a hook has raised."""
+        self._sender.send(OptimizerStepCompleted)
+        if self._replicas:
+            self._replicas.follow_freezing()
+
     def complete(self, applied: bool) -> None:
         rates = self.rates
         rates.take_back(applied)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hooklib.backend.devices import most_precise
 from hooklib.run.state.means import Mean
 
 FOLD_AT = 256
@@ -20,7 +21,7 @@ class RunningMean:
         self.values: list[Any] = []
         self.weights: list[Any] = []
         self._device = device
-        self._dtype = torch.float32 if device.type == "mps" else torch.float64
+        self._dtype = most_precise(device)
         self._sums: Tensor | None = None  # of the weighted values, and of the weights
 
     def fold(self) -> None:
@@ -68,8 +69,9 @@ class Means(dict[str, RunningMean]):
         return self.setdefault(name, RunningMean(self._device))
 
     def add(self, values: Mapping[str, Any], weight: Any) -> None:
+        """Tensors are copied, since one may own a large buffer, or be overwritten."""
         for name, value in values.items():
-            self[name].values.append(value.detach().reshape(()) if isinstance(value, Tensor) else float(value))
+            self[name].values.append(value.detach().reshape(()).clone() if isinstance(value, Tensor) else float(value))
             self[name].weights.append(weight)
 
     def fold(self) -> None:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
+from hooklib.backend import cuda_graphs
 from hooklib.core.hooks import signatures
 from hooklib.train.data.batches import size_of
+from hooklib.train.scoring.modules import SideModules
 
 _TARGET_KEYS = ("labels", "targets")
 _NOT_REPORTED = ("loss", "weight", "outputs", "targets")
@@ -18,7 +21,14 @@ __tracebackhide__ = True
 
 
 class Objective:
-    def __init__(self, loss_fn: Callable[..., Any] | None, step_fn: Callable[..., Any] | None) -> None:
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any] | None,
+        step_fn: Callable[..., Any] | None,
+        metric_functions: Iterable[Any],
+        model: nn.Module,
+        device: torch.device,
+    ) -> None:
         if loss_fn is not None and step_fn is not None:
             raise ValueError("step_fn replaces loss_fn. Give one of them.")
         if isinstance(loss_fn, type):
@@ -29,6 +39,8 @@ class Objective:
             signatures.expect(step_fn, 2, "step_fn", "f(model, batch)")
         self.loss_fn = loss_fn
         self.step_fn = step_fn
+        self.modules = SideModules([loss_fn, step_fn, *metric_functions], model, device)
+        self.uses_cuda_graphs = cuda_graphs.are_used_by(model, loss_fn, step_fn)
 
     def split(self, batch: Any) -> tuple[Any, Any]:
         """The inputs and the targets. Several inputs make a tuple."""
@@ -54,6 +66,8 @@ class Objective:
 
     def forward(self, model: Any, batch: Any, inputs: Any) -> tuple[Any, Any]:
         """The outputs, and with `step_fn` what it returned."""
+        if self.uses_cuda_graphs:
+            cuda_graphs.begin_pass()
         if self.step_fn is not None:
             result = self.step_fn(model, batch)
             return result.get("outputs", result.get("logits")) if isinstance(result, Mapping) else None, result
@@ -87,7 +101,7 @@ def weight_of(batch: Any, targets: Any, extras: Extras | None) -> Any:
     """What the batch counts for: the `weight` that came with the loss, or else its size."""
     if extras is not None and "weight" in extras:
         weight = extras["weight"]
-        return weight.detach().reshape(()).float() if isinstance(weight, Tensor) else float(weight)
+        return weight.detach().reshape(()).to(torch.float32, copy=True) if isinstance(weight, Tensor) else float(weight)
     if isinstance(targets, Tensor) and targets.ndim:
         return targets.shape[0]
     return size_of(batch)

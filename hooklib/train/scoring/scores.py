@@ -46,12 +46,17 @@ def named_metrics(metrics: Any) -> dict[str, Any]:
     return named
 
 
+def metric_functions(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that give a value for each batch."""
+    return {name: metric for name, metric in metrics.items() if not _accumulates(metric)}
+
+
 class Scores:
     def __init__(self, metrics: Mapping[str, Any], device: torch.device, ranks: Ranks) -> None:
         self.means = Means(device)
         self._ranks = ranks
         self._device = device
-        self._functions = {name: metric for name, metric in metrics.items() if not _accumulates(metric)}
+        self._functions = metric_functions(metrics)
         self._objects = {name: copy.deepcopy(metric) for name, metric in metrics.items() if _accumulates(metric)}
         for metric in self._objects.values():
             metric.reset()
@@ -72,9 +77,12 @@ class Scores:
         self.means.add(values, weight)
 
     def update_objects(self, outputs: Any, targets: Any, extras: Extras | None) -> None:
-        for metric in self._objects.values():
+        """They get copies, since some keep what they are given."""
+        if self._objects:
             with torch.no_grad():
-                metric.update(*_arguments(outputs, targets, extras))
+                arguments = [_copied(one) for one in _arguments(outputs, targets, extras)]
+                for metric in self._objects.values():
+                    metric.update(*arguments)
 
     def take(self, prefix: str) -> dict[str, float]:
         """The values since the last call, over all ranks. Empty if there was no batch."""
@@ -128,6 +136,10 @@ def _arguments(outputs: Any, targets: Any, extras: Extras | None) -> tuple[Any, 
         raise ValueError("metrics need the model's outputs. Have step_fn return {'loss': ..., 'outputs': ...}.")
     plain = type(outputs) in (Tensor, tuple, list, dict)
     return trees.tree_map(_detached, outputs) if plain else outputs, (extras or {}).get("targets", targets)
+
+
+def _copied(argument: Any) -> Any:
+    return argument.clone() if isinstance(argument, Tensor) else argument
 
 
 def _detached(leaf: Any) -> Any:

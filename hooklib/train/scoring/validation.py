@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from attrs import frozen
+from attrs import define
 
-from hooklib.backend import randomness, trees, weights
+from hooklib.backend import loaders, randomness, trees, weights
 from hooklib.backend.ranks import Ranks
 from hooklib.backend.wrappers import reshard, sharded_modules
 from hooklib.train.data.batches import check_data, length_of, no_batches
-from hooklib.train.data.splitting import split
+from hooklib.train.data.splitting import Splitter
 from hooklib.train.precision import Precision
 from hooklib.train.scoring.means import FOLD_AT
 from hooklib.train.scoring.objective import Objective, weight_of
@@ -22,7 +23,7 @@ from hooklib.train.scoring.scores import Scores
 __tracebackhide__ = True
 
 
-@frozen
+@define
 class Evaluator:
     model: Any
     objective: Objective
@@ -30,7 +31,21 @@ class Evaluator:
     metrics: Mapping[str, Any]
     device: torch.device
     move: Callable[[Any], Any] | None
-    ranks: Ranks
+    splitter: Splitter
+    _training_data: Any = None  # of the `fit` that is under way
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.splitter.ranks
+
+    @contextmanager
+    def beside(self, training_data: Any) -> Iterator[None]:
+        """In here, no evaluation moves this data."""
+        self._training_data = training_data
+        try:
+            yield
+        finally:
+            self._training_data = None
 
     def sets(self, data: Any, prefix: str) -> dict[str, Any]:
         """This rank's share of each set, by the prefix of its values."""
@@ -39,9 +54,9 @@ class Evaluator:
             raise no_batches("The validation data")
         for one in named.values():
             check_data("The validation data", one)
-            if length_of(one) == 0:
+            if all(self.ranks.gather(length_of(one) == 0)):
                 raise no_batches("The validation data")
-        return {key: split(one, self.ranks, None) for key, one in named.items()}
+        return {key: self.splitter.share_of(one, None) for key, one in named.items()}
 
     def __call__(
         self, sets: Mapping[str, Any], between_batches: Callable[[], None] = lambda: None, limit: int | None = None
@@ -52,9 +67,10 @@ class Evaluator:
             try:
                 for prefix, data in sets.items():
                     scores = Scores(self.metrics, self.device, self.ranks)
-                    for batch in self._in_step(itertools.islice(data, limit)):
-                        between_batches()
-                        self._score(batch, scores)
+                    with self._unmoved(data):
+                        for batch in self._in_step(itertools.islice(data, limit)):
+                            between_batches()
+                            self._score(batch, scores)
                     values |= scores.take(prefix)
                     if f"{prefix}loss" not in values:
                         raise no_batches("The validation data")
@@ -70,6 +86,19 @@ class Evaluator:
         with self.precision.autocast():
             outputs, returned = objective.forward(self.model, batch, inputs)
             return batch, targets, outputs, *objective.loss(outputs, returned, batch, targets)
+
+    @contextmanager
+    def _unmoved(self, data: Any) -> Iterator[None]:
+        """A pass in here is the same whichever came before it, and leaves the training data where it is."""
+        with ExitStack() as stack:
+            stack.enter_context(loaders.preserved_generators(self._training_data))
+            if any(part is self._training_data for part in loaders.all_parts_of(data)):
+                stack.enter_context(loaders.side_pass(data))
+            elif getattr(data, "persistent_workers", False) and getattr(data, "_iterator", ...) is None:
+                with randomness.preserved_randomness(), loaders.preserved_generators(data):
+                    iter(data)  # they draw a seed when they start, and never again
+            stack.enter_context(loaders.preserved_generators(data))
+            yield
 
     def _score(self, batch: Any, scores: Scores) -> None:
         batch, targets, outputs, loss, extras = self.forward(batch)

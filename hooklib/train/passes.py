@@ -1,0 +1,203 @@
+"""The forward and backward pass over a batch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import Any
+
+from torch import Tensor
+
+from hooklib.backend import cuda_graphs, gradients, randomness, trees
+from hooklib.backend.weights import preserved_values
+from hooklib.core.dispatch.calling import blame, collect
+from hooklib.core.dispatch.handler import Handler
+from hooklib.core.errors import warn
+from hooklib.core.events import BackwardCompleted, BatchPrepared, ForwardCompleted, LossComputed
+from hooklib.core.hooks.state import state_of
+from hooklib.run.lifecycle import Lifecycle
+from hooklib.train.precision import Precision
+from hooklib.train.scoring.objective import Extras, Objective, reported, weight_of
+from hooklib.train.window import Window
+
+Pass = tuple[Tensor, Any, Any, Extras | None]  # the loss, the weight, the outputs, and what came with the loss
+__tracebackhide__ = True
+
+
+class BatchSkipped(BaseException):
+    """Leaves the pass, through any wrappers, when a hook skips the batch."""
+
+
+class Passes:
+    def __init__(self, run: Lifecycle, objective: Objective, precision: Precision, window: Window) -> None:
+        self._model = run.model
+        self._sender = run.sender
+        self._wants = run.sender.wants
+        self._orders = run.state.orders
+        self._replicas = run.replicas
+        self._captures = run.captures
+        self._objective = objective
+        self._autocast = precision.autocast
+        self._scaler = precision.scaler
+        self._window = window
+        self._buffers = cuda_graphs.GradientBuffers() if objective.uses_cuda_graphs else None
+        self.are_plain = self._replicas is None and self._buffers is None  # unless there are `wrap_step` hooks
+        self.unsynchronised: tuple[Any, Any, Any] | None = None  # the last batch, if its gradients have stayed here
+        self.left_gradients = False  # whether a pass that failed may have added to them
+
+    def plain(self, batch: Any, inputs: Any, targets: Any, is_last: bool) -> Pass:
+        """One pass. Each has an autocast block of its own, since a block caches the cast weights."""
+        with self._autocast():
+            outputs, returned = self._objective.forward(self._model, batch, inputs)
+            if self._wants[ForwardCompleted]:
+                outputs = self._let_hooks_see(outputs)
+            loss, extras = self._objective.loss(outputs, returned, batch, targets)
+            weight = weight_of(batch, targets, extras)
+            divisor = self._window.divisor(weight, is_last)
+            backward_loss = loss if divisor is None else loss / divisor
+            if self._wants[LossComputed]:
+                event = self._sender.send(
+                    LossComputed,
+                    loss=loss,
+                    backward_loss=backward_loss,
+                    outputs=outputs,
+                    targets=targets,
+                    inputs=inputs,
+                    divisor=1 if divisor is None else divisor,
+                )
+                loss = event.loss
+                backward_loss = event.backward_loss
+        if self._orders.skip_batch:
+            raise BatchSkipped
+        if self._scaler:
+            backward_loss = self._scaler.scale(backward_loss)
+        try:
+            backward_loss.backward()
+        except BaseException:
+            self.left_gradients = True
+            raise
+        return loss, weight, outputs, extras
+
+    def wrapped(self, batch: Any, inputs: Any, targets: Any, is_last: bool, due: bool) -> Pass:
+        """The pass inside `wrap_step` hooks and, short of an update, without traffic between DDP's ranks."""
+        passes: list[Pass] = []
+        wrappers = self._sender.table.step_wrappers
+        may_accumulate = bool(wrappers) or not due or self._window.size > 0 or self._orders.defer
+        replicas = self._replicas
+
+        def forward_backward(*, sync: bool = True) -> Tensor:
+            local = replicas if replicas and not (sync and (due or replicas.sharded)) else None
+            with local.unsynchronised() if local else nullcontext():
+                passed = self.plain(batch, inputs, targets, is_last)
+            if wrappers:  # a second pass may overwrite these
+                passed = self._copied(passed)
+            if self._buffers and (may_accumulate or self._wants[BackwardCompleted]):
+                self._buffers.take_over(gradients.parameters_of(self._sender.access.optimizer))
+            passes.append(passed)
+            self.unsynchronised = (batch, inputs, targets) if local else None
+            return passed[0].detach()
+
+        call: Callable[..., Any] = forward_backward
+        if wrappers:
+            payload = {"inputs": inputs, "targets": targets, "metadata": {"is_last": is_last}}
+            event = BatchPrepared(self._sender.access, self._sender.identity(), **payload)
+            for handler, wrapper in reversed(collect(wrappers, event)):
+                call = functools.partial(_call_wrapper, handler, wrapper, event, call, passes)
+        try:
+            call()
+        except (Exception, KeyboardInterrupt):
+            self.left_gradients |= bool(passes)
+            raise
+        return passes[0]
+
+    def again(self, batch: Any, inputs: Any, targets: Any, is_last: bool, due: bool) -> Pass:
+        """After an error in the first attempt. What this one moves, that one had moved too, and is now moved twice."""
+        number = self._sender.identity().global_batch_step
+        hooks = self._hooks_of_the_first_attempt()
+        before = self._side_effects(hooks)
+        counts_wrappers = any(gate.state for one in self._sender.table.step_wrappers for gate in one.every_gate())
+        passed = None
+        try:
+            with suppress(BatchSkipped):
+                passed = self.wrapped(batch, inputs, targets, is_last, due)
+        except Exception as error:
+            if self._replicas or (self.left_gradients and self._window.size):
+                raise
+            if not self._window.size:
+                gradients.drop_gradients(gradients.parameters_of(self._sender.access.optimizer))
+            self.left_gradients = False
+            warn(f"Batch {number} raised {error!r} again. It is left out, and the run goes on.")
+            raise BatchSkipped from None
+        if counts_wrappers or self._side_effects(hooks) != before:
+            warn(
+                f"The run is not exact: an error cut off the pass over batch {number}, which has now drawn its random "
+                "numbers or been counted twice. For the exact run, resume from a checkpoint."
+            )
+        if passed is None:
+            raise BatchSkipped
+        return passed
+
+    def synchronise(self) -> None:
+        """A window has closed early. A pass that adds nothing makes the ranks exchange their gradients."""
+        assert self.unsynchronised
+        batch, inputs, targets = self.unsynchronised
+        self.unsynchronised = None
+        with randomness.preserved_randomness(self._sender.access.device), preserved_values([*self._model.buffers()]):
+            with self._autocast():
+                outputs, returned = self._objective.forward(self._model, batch, inputs)
+                loss, _ = self._objective.loss(outputs, returned, batch, targets)
+            (loss * 0).backward()
+
+    def _let_hooks_see(self, outputs: Any) -> Any:
+        event = self._sender.send(ForwardCompleted, outputs=outputs, captures=self._captures.take())
+        if event.outputs is not outputs and self._objective.loss_fn is None:
+            raise ValueError("A hook changed the outputs, but the loss was already computed. Pass a loss_fn.")
+        return event.outputs
+
+    def _copied(self, passed: Pass) -> Pass:
+        """The outputs are large, and only a CUDA graph overwrites them."""
+        loss, weight, outputs, extras = passed
+        if self._buffers:
+            outputs, extras = trees.tree_map(_copy, (outputs, extras))
+        elif extras:
+            extras = {**extras, **trees.tree_map(_copy, reported(extras))}
+        return _copy(loss), weight, outputs, extras
+
+    def _hooks_of_the_first_attempt(self) -> list[Handler]:
+        unfinished = self._sender.unfinished
+        wrappers = self._sender.table.step_wrappers
+        if unfinished.among(ForwardCompleted) and not wrappers:
+            return unfinished.served(ForwardCompleted)
+        if unfinished.among(LossComputed) and not wrappers:
+            return [*self._wants[ForwardCompleted], *unfinished.served(LossComputed)]
+        return [*wrappers, *self._wants[ForwardCompleted], *self._wants[LossComputed]]
+
+    def _side_effects(self, hooks: list[Handler]) -> str:
+        streams = randomness.capture(self._sender.access.device)
+        buffers = [*self._model.buffers(), *self._objective.modules.state_dict().values()]
+        return trees.fingerprint([streams, buffers, state_of(hooks).state_dict()])
+
+
+def _copy(leaf: Any) -> Any:
+    return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
+
+
+def _call_wrapper(
+    handler: Handler,
+    wrapper: Callable[..., Any],
+    event: BatchPrepared,
+    inner: Callable[..., Tensor],
+    passes: list[Pass],
+    *,
+    sync: bool = True,
+) -> Tensor:
+    before = len(passes)
+    try:
+        wrapper(event, inner if sync else lambda *, sync=False: inner(sync=False))
+    except Exception as error:
+        blame(error, handler, event)
+        raise
+    if len(passes) == before:
+        raise ValueError(f"{handler.name} never called forward_backward(). To leave a batch out, return skip_batch.")
+    return passes[before][0].detach()
