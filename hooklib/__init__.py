@@ -37,18 +37,31 @@ from hooklib.core.hooks.hook import Hook, StaticHook, TrainerHook, Transformer
 from hooklib.core.registry import HookRegistry
 from hooklib.core.transformers.conditions import Condition, all_of, any_of
 from hooklib.core.transformers.gates import after, once, until, when
+from hooklib.core.transformers.measuring import measure
 from hooklib.core.transformers.payload import around, map_batch, map_loss, wrap_step
 from hooklib.core.transformers.periodic import CallEvery, call_every
 from hooklib.core.transformers.routing import capture, named, on, priority, runs_after
 from hooklib.core.transformers.wrapping import catch, rank_zero_only
-from hooklib.monitors.conditions import improved, plateau
+from hooklib.monitors.conditions import above, below, improved, plateau
 from hooklib.monitors.extractor import MetricExtractor
 from hooklib.monitors.filters import get_last, moving_average, trailing_mean
 from hooklib.monitors.monitor import MetricMonitor
+from hooklib.monitors.patience import share_of_remaining
 from hooklib.monitors.plateaus import ChangeSchedulerOnPlateauCallback, ReduceLROnPlateau, RestartScheduleOnPlateau
 from hooklib.monitors.prune import Prune, PruneCallback
 from hooklib.monitors.stopping import EarlyStopping, EarlyStoppingCallback, KeepBest
-from hooklib.schedules import Constant, Cosine, Exponential, Polynomial, Schedule, Step, rescale, restart_at, warmup
+from hooklib.schedules import (
+    Constant,
+    Cosine,
+    Exponential,
+    Polynomial,
+    Schedule,
+    Step,
+    rescale,
+    restart_at,
+    then,
+    warmup,
+)
 
 __version__ = "0.1.0"
 __all__ = [
@@ -76,6 +89,7 @@ __all__ = [
     "EpochStarted",
     "Exponential",
     "ForwardCompleted",
+    "GradNorm",
     "GradientNoise",
     "GradientsClipped",
     "GradientsUnscaled",
@@ -96,6 +110,7 @@ __all__ = [
     "ModelReady",
     "OptimizerStepCompleted",
     "OptimizerStepStarting",
+    "PeakMemory",
     "Polynomial",
     "ProgressBar",
     "Prune",
@@ -111,6 +126,7 @@ __all__ = [
     "Step",
     "StepIdentity",
     "TensorBoardLogger",
+    "Throughput",
     "Trainer",
     "TrainerHook",
     "TrainingAccess",
@@ -119,16 +135,19 @@ __all__ = [
     "Transformer",
     "ValidationCompleted",
     "WeightsValidated",
+    "above",
     "after",
     "all_of",
     "any_of",
     "apply_training_directive",
     "around",
     "attach",
+    "below",
     "call_every",
     "capture",
     "catch",
     "chain",
+    "dataset_metric",
     "evaluating",
     "freeze",
     "from_config",
@@ -138,6 +157,7 @@ __all__ = [
     "log_to",
     "map_batch",
     "map_loss",
+    "measure",
     "merge",
     "moving_average",
     "named",
@@ -157,14 +177,17 @@ __all__ = [
     "scale_lr",
     "schedules",
     "set_lr",
+    "share_of_remaining",
     "skip_step",
     "static_hook_class",
     "stop",
     "tensors",
+    "then",
     "trailing_mean",
     "transformer",
     "unfreeze",
     "until",
+    "vary",
     "warmup",
     "when",
     "wrap_step",
@@ -176,6 +199,7 @@ if _typing.TYPE_CHECKING:
     from hooklib import tensors
     from hooklib.algorithms.averaging import EMA, SWA
     from hooklib.algorithms.freezing import freeze, unfreeze
+    from hooklib.algorithms.gauges import GradNorm, PeakMemory, Throughput
     from hooklib.algorithms.gradient_hooks import GradientNoise, SkipNonFinite
     from hooklib.algorithms.losses import Distill, Mixup
     from hooklib.algorithms.sam import SAM
@@ -191,11 +215,14 @@ if _typing.TYPE_CHECKING:
     from hooklib.run.replay import replay
     from hooklib.run.run import Run
     from hooklib.run.state.means import Mean
+    from hooklib.run.varying import vary
+    from hooklib.train.scoring.whole import dataset_metric
     from hooklib.train.trainer import Trainer
 else:
     _ON_USE = {
         "algorithms.averaging": ["EMA", "SWA"],
         "algorithms.freezing": ["freeze", "unfreeze"],
+        "algorithms.gauges": ["GradNorm", "PeakMemory", "Throughput"],
         "algorithms.gradient_hooks": ["GradientNoise", "SkipNonFinite"],
         "algorithms.losses": ["Distill", "Mixup"],
         "algorithms.sam": ["SAM"],
@@ -204,13 +231,15 @@ else:
         "reporting.live": ["LivePlot"],
         "reporting.loggers": ["CSVLogger", "TensorBoardLogger", "log_to"],
         "reporting.progress": ["ProgressBar"],
-        "run.state.means": ["Mean"],
         "run.attach": ["attach"],
         "run.evaluating": ["evaluating"],
         "run.history.history": ["History"],
         "run.history.journal": ["Decision"],
         "run.replay": ["replay"],
         "run.run": ["Run"],
+        "run.state.means": ["Mean"],
+        "run.varying": ["vary"],
+        "train.scoring.whole": ["dataset_metric"],
         "train.trainer": ["Trainer"],
     }
 

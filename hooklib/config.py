@@ -12,8 +12,10 @@ from typing import Any, TypeVar
 from hooklib.core import checks
 from hooklib.core.errors import suggest
 from hooklib.core.events import EVENTS
+from hooklib.core.hooks import signatures
 from hooklib.core.hooks.hook import TrainerHook, as_hook
 from hooklib.core.registry import HookRegistry
+from hooklib.core.transformers.conditions import negation
 from hooklib.core.transformers.routing import priority
 from hooklib.monitors.conditions import MonitorOptions
 
@@ -30,7 +32,10 @@ _BUILT_IN = """
     plateau improved all_of any_of trailing_mean moving_average get_last
     Constant Cosine Exponential Polynomial Step warmup rescale restart_at
 """.split()  # noqa: SIM905
-_NEWER = ["evaluating", "set_lr"]  # than 0.1.0, so a type that a user registers under such a name wins
+# Newer than 0.1.0, so a type that a user registers under such a name wins:
+_NEWER = """
+    evaluating set_lr measure GradNorm Throughput PeakMemory above below not share_of_remaining then vary
+""".split()  # noqa: SIM905
 _AS_THEY_ARE = ("saving_hook", "get_last")
 _CONDITIONS = ("plateau", "improved")  # whose `**options` are a monitor's
 _EVENTS = {kind.__name__: kind for kind in EVENTS}
@@ -99,11 +104,28 @@ class _Builder:
             return [self.build(item, f"{where}[{index}]", depth + 1) for index, item in enumerate(value)]
         if not isinstance(value, Mapping):
             return value
+        if value.get("type") in ("measure", "vary") and value["type"] not in _registered:
+            value = _with_functions(value)
         built = {key: self.build(item, f"{where}.{key}", depth + 1) for key, item in value.items()}
         if "type" not in built:
             return built
         with _at(where):
             return _make(built)
+
+
+def _with_functions(item: Mapping[str, Any]) -> dict[str, Any]:
+    """Where `measure` and `vary` take a function, the name of a registered one stands for it."""
+
+    def function(value: Any) -> Any:
+        if isinstance(value, Mapping) and "type" not in value:
+            return {name: function(one) for name, one in value.items()}
+        if isinstance(value, Mapping) and value.keys() == {"type"} and value["type"] in _registered:
+            factory = _registered[value["type"]]
+            return value if isinstance(factory, type) or signatures.accepts(factory, 0) else factory
+        return _registered.get(value, value) if isinstance(value, str) else value
+
+    keys = {"target"} if item["type"] == "vary" else item.keys() - {"type", "pipe", "priority"}
+    return {key: function(value) if key in keys else value for key, value in item.items()}
 
 
 def _make(item: dict[str, Any]) -> Any:
@@ -112,7 +134,7 @@ def _make(item: dict[str, Any]) -> Any:
     rank = item.pop("priority", None)
     if not isinstance(name, str) or name not in (*_registered, *_BUILT_IN, *_NEWER):
         raise ValueError(f"there is no type {name!r}. {suggest(name, [*_registered, *_BUILT_IN, *_NEWER])}")
-    factory = _registered.get(name) or pkgutil.resolve_name(f"hooklib:{name}")
+    factory = _registered.get(name) or (negation if name == "not" else pkgutil.resolve_name(f"hooklib:{name}"))
     result = _call(name, (lambda: factory) if name in _AS_THEY_ARE else factory, item)
     for transformer in pipe if isinstance(pipe, list) else [pipe]:
         if not callable(transformer):

@@ -23,6 +23,7 @@ from hooklib.backend.wrappers import (
     outside_parameters,
     reshard,
     sharded_modules,
+    wait_for,
 )
 
 __all__ = [
@@ -51,4 +52,5 @@ __all__ = [
     "total_norm",
     "tree_leaves",
     "tree_map",
+    "wait_for",
 ]

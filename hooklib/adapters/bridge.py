@@ -110,6 +110,10 @@ class Bridge:
             self.fail(error)
             raise
 
+    def limit_by_steps(self, max_steps: int, steps_per_epoch: float | None) -> None:
+        """Say that the run has no other limit, so that hooks which wait for epochs in vain draw a warning."""
+        self._run.epoch_watch.expect(max_steps, steps_per_epoch)
+
     def start_epoch(self, number: int) -> None:
         """After a resume, this goes on with the epoch that was open, or else ends it first."""
         if not self.is_running:

@@ -10,6 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from attrs import evolve
+
 from hooklib.adapters.bridge import ADVICE, Bridge, HasRun, Host, Lacks, Location, Saver
 from hooklib.backend.checkpoints.folder import DEFAULT_TAG
 from hooklib.backend.wrappers import is_a
@@ -77,7 +79,7 @@ class HooksCallback(HasRun, _Callback):
             self._loaded = self._bridge.state_dict()
         self._latest = Bridge(
             self.hooks,
-            HOST.without(_CLIPS if trainer.gradient_clip_val else {}),
+            evolve(HOST.without(_CLIPS), clips_first=True) if trainer.gradient_clip_val else HOST,
             _Saver(trainer, self._keep_last, goes_on=bool(self._loaded)),
             validates=trainer.enable_validation,
             model=trainer.model,
@@ -101,6 +103,8 @@ class HooksCallback(HasRun, _Callback):
             max_steps=max(trainer.max_steps, 0) or None,
             batches_per_epoch=length if isinstance(length, int) else None,
         )
+        if trainer.max_steps > 0 and (trainer.max_epochs or -1) < 0:
+            self._bridge.limit_by_steps(trainer.max_steps, length / trainer.accumulate_grad_batches)
         self._steer(trainer)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from hooklib.core import checks
 from hooklib.core.directives import TrainingDirective, stop
 from hooklib.core.errors import require
 from hooklib.core.events import RunCompleted, TrainingEvent
 from hooklib.core.text.reprs import show
 from hooklib.core.transformers.routing import on, priority
+from hooklib.monitors.filters import Filter, get_last
 from hooklib.monitors.watcher import Watcher
 
 __all__ = ["OptunaPruning"]
@@ -25,6 +27,7 @@ class OptunaPruning(Watcher):
     Args:
         trial: The trial that the objective was given.
         metric: The name of the metric, or a metric object. By default, the validation loss.
+        filter_fn: A function from the values so far to the one that is reported, such as `trailing_mean(3)`.
 
     >>> import optuna
     >>> trial = optuna.create_study().ask()
@@ -36,21 +39,25 @@ class OptunaPruning(Watcher):
     _reported: int
     _verdict: str
 
-    def __init__(self, trial: Any, metric: Any = None) -> None:
+    def __init__(self, trial: Any, metric: Any = None, *, filter_fn: Filter = get_last) -> None:
         if not hasattr(trial, "should_prune"):
             raise TypeError(f"Give the trial first, as in OptunaPruning(trial, 'val_loss'), not {trial!r}.")
         super().__init__(metric, mode="min")  # the pruner knows the direction, and the monitor only finds values
+        checks.function("filter_fn", filter_fn)
+        self.monitor.filter_fn = filter_fn
         self.trial = trial
         self.parameters = {"metric": metric}
         self.reset()
 
     def __repr__(self) -> str:
-        return f"OptunaPruning(trial, {show(self.metric)})"
+        filter_fn = self.monitor.filter_fn
+        options = "" if filter_fn is get_last else f", filter_fn={show(filter_fn)}"
+        return f"OptunaPruning(trial, {show(self.metric)}{options})"
 
     def __call__(self, event: TrainingEvent, /) -> TrainingDirective | None:
         if not self.monitor.record_metric_value(event):
             return None
-        value = self.monitor.history[-1]
+        value = self.monitor.filtered_value
         self._reported = max(event.epoch, self._reported + 1)
         self.trial.report(value, self._reported)
         if self.trial.should_prune():

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from attrs import evolve
 
 from hooklib.adapters import kept_folders
 from hooklib.adapters.bridge import ADVICE, STATE_KEY, Bridge, HasRun, Host, Lacks, Location, Saver
@@ -26,6 +28,7 @@ HOST = Host(
     sends=(*e.OPTIMIZER_EVENTS, "validation"),
     obeys={"end_epoch": e.OPTIMIZER_EVENTS},
     advice=ADVICE,
+    reports=("grad_norm",),
 )
 _CLIPS: Lacks = {"disable_gradient_clipping": "it clips first, by max_grad_norm. Set that to 0"}
 _TIMINGS = ("_runtime", "_per_second", "_time")
@@ -62,7 +65,7 @@ class HooksCallback(HasRun, TrainerCallback):
         self._saver = _Saver()
         self._latest = bridge = Bridge(
             self.hooks,
-            HOST.without(_CLIPS if args.max_grad_norm else {}),
+            evolve(HOST.without(_CLIPS), clips_first=True) if args.max_grad_norm else HOST,
             self._saver,
             validates=args.eval_strategy != "no",
             model=given["model"],
@@ -76,6 +79,10 @@ class HooksCallback(HasRun, TrainerCallback):
         self._handle = optimizer.register_state_dict_post_hook(self._add_state)
         will_save = args.save_strategy != "no" and not args.save_only_model
         bridge.begin(will_save, max_epochs=state.num_train_epochs, max_steps=state.max_steps)
+        if args.max_steps > 0:
+            data = given["train_dataloader"]
+            length = len(data) / args.gradient_accumulation_steps if isinstance(data.dataset, Sized) else None
+            bridge.limit_by_steps(args.max_steps, length)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._ending = False

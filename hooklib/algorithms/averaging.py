@@ -233,6 +233,7 @@ class SWA(_Averaging):
     """
 
     trigger = (EpochCompleted,)
+    counts_epochs = True
     _added_at: tuple[int, int] | None = None  # the epoch and step whose weights are the last in the mean
     _before: dict[str, Tensor] | None = None  # the mean without them, if their epoch may yet go on
 

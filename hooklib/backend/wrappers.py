@@ -36,6 +36,12 @@ def device_of(model: Any, optimizer: Any = None) -> Any:
     return getattr(next(parameters, None), "device", None)
 
 
+def wait_for(device: Any) -> None:
+    """Return once `device` has done all that it was given. An accelerator runs behind the host."""
+    if (kind := getattr(device, "type", "cpu")) != "cpu" and (backend := getattr(sys.modules["torch"], kind, None)):
+        backend.synchronize(*([] if kind == "mps" else [device]))
+
+
 def bare_model(model: Any) -> Any:
     """`model` without what `torch.compile` and DDP have put around it."""
     return list(shells(model))[-1]

@@ -5,12 +5,22 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any
 
 from attrs import field, frozen
 
 EMPTY: Mapping[str, Any] = MappingProxyType({})
+ON_ONE_RANK = ContextVar("ON_ONE_RANK", default=False)  # true while a hook runs that the other ranks leave out
+
+
+def _alone(value: Any) -> list[Any]:
+    return [value]
+
+
+def _nowhere(*_: Any) -> Any:
+    return []
 
 
 @frozen(eq=False, slots=False)
@@ -40,6 +50,12 @@ class TrainingAccess:
             averages fills this dict, and `restore_best` and checkpoints read it.
         validating: Gives a context in which the `around("validation")` hooks are at work.
         counts_steps: Whether the run sees the updates. If not, as without an optimizer, its step stays 0.
+        step_clock: Gives the seconds that this process has trained, less those in validations and saves.
+        gather: Gives the list of every rank's value. All ranks must call it together.
+        groups: Gives the optimizers' parameter groups for an id, or for "all".
+        clips_first: Whether the host clips the gradients before hooks see them.
+        host_reports: The metrics that the host reports by itself, as far as they are known from the start.
+        record: Takes a hook's name and its values for the next row. `measure` calls it.
     """
 
     model: Any = field(default=None, repr=False)
@@ -63,6 +79,12 @@ class TrainingAccess:
     averaged_weights: dict[str, Any] = field(factory=dict, kw_only=True, repr=False)
     validating: Callable[[], AbstractContextManager[Any]] = field(default=nullcontext, kw_only=True, repr=False)
     counts_steps: bool = field(default=True, kw_only=True, repr=False)
+    step_clock: Callable[[], float] = field(default=time.monotonic, kw_only=True, repr=False)
+    gather: Callable[[Any], list[Any]] = field(default=_alone, kw_only=True, repr=False)
+    groups: Callable[[str], list[dict[str, Any]]] = field(default=_nowhere, kw_only=True, repr=False)
+    clips_first: bool = field(default=False, kw_only=True, repr=False)
+    host_reports: tuple[str, ...] = field(default=(), kw_only=True, repr=False)
+    record: Callable[[str, Mapping[str, Any]], Any] = field(default=_nowhere, kw_only=True, repr=False)
 
 
 @frozen(slots=False)

@@ -191,9 +191,11 @@ class BatchCompleted(TrainingEvent):
 
     Args:
         loss: Its loss, detached and still on the device.
+        weight: What the batch counts for, if the loop knows: its size, or the `weight` that came with the loss.
     """
 
     loss: Any = None
+    weight: Any = None
 
 
 @frozen(eq=False, slots=False, kw_only=True)

@@ -64,6 +64,11 @@ def is_bookkeeping(name: str) -> bool:
     return name in ("epoch", "step", "lr") or name.startswith("lr/")
 
 
+def is_among(measured: str, names: Collection[str]) -> bool:
+    """Whether a measure of this name has a column among `names`: its own, or one for a key of its mapping."""
+    return any(name == measured or name.startswith(f"{measured}/") for name in names)
+
+
 def squeeze(name: str) -> str:
     """`name` without case and separators."""
     return "".join(words_of(name))

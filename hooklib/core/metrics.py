@@ -8,7 +8,7 @@ from typing import Any
 from attrs import field, frozen
 
 from hooklib.core.errors import MetricNotFoundError, suggest
-from hooklib.core.metric_names import is_bookkeeping, look_up
+from hooklib.core.metric_names import is_among, is_bookkeeping, look_up
 
 
 def not_reported(subject: str, name: str, names: Collection[str]) -> MetricNotFoundError:
@@ -23,6 +23,20 @@ class ExpectedMetrics:
     names: tuple[str, ...] = ()
     objects: Mapping[str, Any] = field(factory=dict)  # by name, the metric object behind it
     awaits_validation: bool = False  # validation metrics will come, under names not yet known
+    measured: tuple[str, ...] = ()  # by hooks. One that gives a mapping stands for columns `NAME/KEY`.
+
+    def to_come(self, reported: Collection[str]) -> list[str]:
+        """The names that may yet be reported."""
+        return [*self.names, *self._unseen(reported)]
+
+    def may_be_a_key(self, name: str, reported: Collection[str]) -> bool:
+        return any(name.startswith(f"{measured}/") for measured in self._unseen(reported))
+
+    def _unseen(self, reported: Collection[str]) -> list[str]:
+        return [name for name in self.measured if not is_among(name, reported)]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"measured": ()} | state)  # for pickles of 0.1.0
 
 
 @frozen(eq=False, repr=False, slots=False)

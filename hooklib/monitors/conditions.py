@@ -9,6 +9,7 @@ from typing import Any, Self, TypedDict, Unpack
 from hooklib.core import checks
 from hooklib.core.errors import MetricNotFoundError, warn
 from hooklib.core.events import MetricsKnown
+from hooklib.core.metrics import Metrics
 from hooklib.core.text.docs import also_takes
 from hooklib.core.text.reprs import given, show_call
 from hooklib.core.transformers.conditions import Condition
@@ -16,8 +17,9 @@ from hooklib.core.transformers.routing import on
 from hooklib.monitors.direction import BestIs, Mode
 from hooklib.monitors.filters import Filter
 from hooklib.monitors.monitor import JUDGING_ARGUMENTS, MetricMonitor
+from hooklib.monitors.patience import Patience
 
-PATIENCE = "patience: How many bad checks in a row it takes. 0 acts as 1.\n"
+PATIENCE = "patience: How many bad checks in a row it takes, or a function of the event that says. 0 acts as 1.\n"
 COOLDOWN = "cooldown: How many checks after that are not counted.\n"
 START_FROM_EPOCH = "start_from_epoch: Checks in earlier epochs move the best value, but are not counted.\n"
 _OPTIONS = "options: The keywords above that the signature does not list."
@@ -37,6 +39,8 @@ class MonitorOptions(TypedDict, total=False):
 class Improved(Condition):
     """Holds at each good check."""
 
+    _had_a_value = False
+
     def __init__(self, monitor: MetricMonitor, source: str) -> None:
         self.monitor = monitor
         self.source = source
@@ -44,7 +48,14 @@ class Improved(Condition):
         monitor.extractor.subject = source
 
     def __call__(self, event: Any) -> bool:
-        return self.monitor.record_metric_value(event) and self.monitor.is_improving()
+        return self._record(event) and self.monitor.is_improving()
+
+    def had_a_value(self, event: Any) -> bool:
+        return self._had_a_value
+
+    def _record(self, event: Any) -> bool:
+        self._had_a_value = self.monitor.record_metric_value(event)
+        return self._had_a_value
 
     def explain(self) -> str:
         return self.monitor.explain()
@@ -54,6 +65,9 @@ class Improved(Condition):
         extractor = self.monitor.extractor
         if extractor.monitor is not None:
             return
+        known = event.metrics
+        if isinstance(known, Metrics) and known.expected.may_be_a_key(extractor.wanted or "", known):
+            return  # which is checked when that measure has run
         try:
             extractor.require_name(event)
         except MetricNotFoundError as error:
@@ -91,18 +105,22 @@ class Plateau(Improved):
         self._cooling = 0
         self._explanation = ""
 
+    @property
+    def counts_epochs(self) -> bool:
+        return self.start_from_epoch > 1
+
     def __call__(self, event: Any) -> bool:
         monitor = self.monitor
-        if not monitor.record_metric_value(event):
+        if not self._record(event):
             return False
         if self._cooling or max(getattr(event, "epoch", 1), 1) < self.start_from_epoch:
             self._cooling = max(self._cooling - 1, 0)
-            monitor.bad_checks = 0
+            monitor.reset_patience()
         if monitor.is_patient():
             return False
         self._explanation = monitor.explain()
         self._cooling = self.cooldown
-        monitor.bad_checks = 0
+        monitor.reset_patience()
         return True
 
     def explain(self) -> str:
@@ -120,11 +138,49 @@ class Plateau(Improved):
         self._cooling = 0
 
 
+class Beyond(Improved):
+    """Holds at each new value on one side of a limit."""
+
+    def __init__(self, side: str, metric: Any, limit: float) -> None:
+        if checks.is_number(metric):
+            raise TypeError(f"{side} takes the metric first, as in {side}('val_loss', {metric}).")
+        self.side = side
+        self.limit = checks.number(f"{side}'s value", limit, "[-inf, inf]")
+        super().__init__(MetricMonitor(metric, mode="min"), show_call(side, metric, limit))  # any mode will do
+
+    def __call__(self, event: Any) -> bool:
+        if not self._record(event):
+            return False
+        value = self.monitor.history[-1]
+        return value > self.limit if self.side == "above" else value < self.limit
+
+    def explain(self) -> str:
+        return f"{self.monitor.metric_name} is {self.monitor.history[-1]:.4g}, {self.side} {self.limit:.4g}"
+
+
+def above(metric: Any, value: float) -> Condition:
+    """Holds at a row whose new value of `metric` is greater than `value`. NaN is not.
+
+    >>> hl.replay([hl.stop() | hl.when(above("val_loss", 10))], {"val_loss": [2, 10, 40]}).stop_reason
+    'val_loss is 40, above 10'
+    """
+    return Beyond("above", metric, value)
+
+
+def below(metric: Any, value: float) -> Condition:
+    """Holds at a row whose new value of `metric` is less than `value`. NaN is not.
+
+    >>> below("val_loss", 0.1) & ~hl.improved("val_accuracy")
+    below('val_loss', 0.1) & ~improved('val_accuracy')
+    """
+    return Beyond("below", metric, value)
+
+
 @also_takes(JUDGING_ARGUMENTS)
 @also_takes(PATIENCE + COOLDOWN + START_FROM_EPOCH + _OPTIONS)
 def plateau(
     metric: Any = None,
-    patience: int = 0,
+    patience: Patience = 0,
     *,
     cooldown: int = 0,
     start_from_epoch: int = 1,

@@ -98,6 +98,8 @@ class MetricExtractor:
             return self.found
         self._searched = (len(values), expected) if isinstance(values, Metrics) else None
         names = self._candidates(values, expected)
+        if self.found in expected.measured and self.found not in names:  # it has turned out to be a mapping
+            self.found = None
         best = self._best_among(names, expected, getattr(getattr(event, "access", None), "loss_fn", None))
         if best and best != self.found and self._gives_way_to(best):
             self.found = best
@@ -116,7 +118,7 @@ class MetricExtractor:
         if found := self.find_name(event):
             return found
         values = self.latest_values(event)
-        names = dict.fromkeys([*values, *(values.expected.names if isinstance(values, Metrics) else ())])
+        names = dict.fromkeys([*values, *(values.expected.to_come(values) if isinstance(values, Metrics) else ())])
         if self.wanted is not None:
             raise not_reported(f"{self.subject} watches", self.wanted, names)
         if not names:
@@ -129,7 +131,7 @@ class MetricExtractor:
     def _candidates(self, values: Mapping[str, Any], expected: ExpectedMetrics) -> list[str]:
         """A resumed monitor keeps its metric, so the names that it had seen and left aside are not among them."""
         first_rows = values.first_rows if isinstance(values, Metrics) else {}
-        names = dict.fromkeys([*values, *expected.names])
+        names = dict.fromkeys([*values, *expected.to_come(values)])
         return [name for name in names if name == self.found or first_rows.get(name, math.inf) > self.checked_row]
 
     def _best_among(self, names: Collection[str], expected: ExpectedMetrics, loss_fn: Any) -> str | None:

@@ -15,6 +15,7 @@ from hooklib.monitors import direction
 from hooklib.monitors.direction import BestIs, Mode
 from hooklib.monitors.extractor import METRIC_ARGUMENTS, MetricExtractor
 from hooklib.monitors.filters import Filter, get_last
+from hooklib.monitors.patience import Patience, Place, ShareOfRemaining, place_of, share_of_remaining
 from hooklib.monitors.vocabulary import Direction
 
 JUDGING_ARGUMENTS = (
@@ -41,7 +42,8 @@ class MetricMonitor:
     moves only then.
 
     Args:
-        patience: After how many bad checks in a row `is_patient` turns false. 0 acts as 1.
+        patience: After how many bad checks in a row `is_patient` turns false. 0 acts as 1. It may be
+            a function of the event, such as `share_of_remaining()`.
 
     >>> monitor = MetricMonitor("loss", patience=2)
     >>> for loss in [1.0, 0.5, 0.7]:
@@ -53,13 +55,15 @@ class MetricMonitor:
     history: list[float]
     _finite: list[float]
     _watched: str | None = None  # the name that the history belongs to
+    _patience_now = 1  # what a function gave at the last check
+    _first_check: Place | None = None  # which only such a function needs
 
     def __init__(
         self,
         metric: Any = None,
         monitor: Any = None,
         min_delta: float = 1e-8,
-        patience: int = 0,
+        patience: Patience = 0,
         best_is: BestIs = "auto",
         filter_fn: Filter = get_last,
         *,
@@ -69,7 +73,7 @@ class MetricMonitor:
         checks.function("filter_fn", filter_fn)
         self.extractor = MetricExtractor(metric, monitor)
         self.min_delta = checks.number("min_delta", min_delta)
-        self.patience = checks.whole_number("patience", patience)
+        self.patience = _checked(patience)
         self.filter_fn = filter_fn
         self.relative = relative
         self._stated = direction.stated(best_is, mode)
@@ -99,6 +103,8 @@ class MetricMonitor:
         self._watched = name
         self.extractor.checked_row = self._stamp
         self._check(float(values[name]), getattr(event, "epoch", 0))
+        if callable(self.patience):
+            self._patience_now = checks.whole_number("The patience that a function gives", self._ask(event))
         return True
 
     def is_better(self, value: float, reference: float) -> bool:
@@ -114,7 +120,11 @@ class MetricMonitor:
 
     def is_patient(self) -> bool:
         """Whether there have been fewer than `patience` bad checks in a row."""
-        return self.bad_checks < max(self.patience, 1)
+        return self.bad_checks < max(self._patience_now if callable(self.patience) else self.patience, 1)
+
+    def reset_patience(self) -> None:
+        """Count the bad checks from 0 again. The best value stays."""
+        self.bad_checks = 0
 
     def explain(self) -> str:
         """How the metric stands, in words."""
@@ -135,6 +145,8 @@ class MetricMonitor:
     def state_dict(self) -> dict[str, Any]:
         """The values so far and the counts, as plain data."""
         saved = {name.lstrip("_"): getattr(self, name) for name in _SAVED}
+        if self._first_check:
+            saved |= {"first_check": self._first_check, "patience_now": self._patience_now}
         return {"metric_name": self._watched or self.extractor.found, "history": list(self.history), **saved}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -144,10 +156,21 @@ class MetricMonitor:
         self.extractor.found = state["metric_name"]
         self.extractor.checked_row = self._stamp
         self.history = list(state["history"])
+        self._first_check = state.get("first_check")
+        self._patience_now = state.get("patience_now", 1)
         self._watched = self.extractor.found if self.history else None
         self._finite = list(filter(math.isfinite, self.history))
 
+    def _ask(self, event: Any) -> int:
+        assert callable(self.patience)
+        if len(self.history) == 1:
+            self._first_check = place_of(event)
+        if isinstance(self.patience, ShareOfRemaining):
+            return self.patience.after(len(self.history), self._first_check or place_of(event), event)
+        return self.patience(event)
+
     def _forget(self) -> None:
+        self._first_check = None
         self.history = []
         self._watched = None
         self.best_value: float | None = None
@@ -205,3 +228,9 @@ class MetricMonitor:
             f"{self.extractor.subject} guesses that {self._guess} is better for {self.metric_name}, since it "
             f"went from {first:.4g} to {second:.4g}. Say which with mode='min' or mode='max'."
         )
+
+
+def _checked(patience: Any) -> Patience:
+    if patience is share_of_remaining:
+        raise TypeError("share_of_remaining needs its parentheses: write patience=share_of_remaining(0.3).")
+    return patience if callable(patience) else checks.whole_number("patience", patience)

@@ -11,20 +11,21 @@ from attrs import define, evolve, field
 
 from hooklib.core.checks import number, valid
 from hooklib.core.directives import TrainingDirective, scale_lr
-from hooklib.core.events import ModelReady, RunResumed, TrainingEvent
+from hooklib.core.events import MetricsKnown, ModelReady, RunResumed, TrainingEvent
 from hooklib.core.text.docs import also_takes
 from hooklib.core.transformers.routing import on
 from hooklib.monitors.conditions import COOLDOWN, PATIENCE
 from hooklib.monitors.direction import BestIs
 from hooklib.monitors.filters import Filter, get_last
 from hooklib.monitors.monitor import JUDGING_ARGUMENTS
+from hooklib.monitors.patience import Patience
 from hooklib.monitors.watcher import Watcher, takes_effect
 from hooklib.schedules import Constant, Schedule
 
 
 @define(eq=False, repr=False, slots=False)
 class _OnPlateau(Watcher):
-    patience: int = field(default=0, on_setattr=takes_effect)
+    patience: Patience = field(default=0, on_setattr=takes_effect)
     best_is: BestIs = field(default="auto", on_setattr=takes_effect)
     filter_fn: Filter = field(default=get_last, on_setattr=takes_effect)
 
@@ -46,6 +47,7 @@ class ReduceLROnPlateau(_OnPlateau):
     Args:
         factor: What each cut multiplies the rate by.
         min_lr: A cut goes no lower than this rate.
+        group: The name or index of the one parameter group to cut, or "all".
 
     >>> hl.replay([ReduceLROnPlateau(patience=2, factor=0.5)], {"val_loss": [1] * 6})["lr"]
     [1.0, 1.0, 1.0, 0.5, 0.5, 0.25]
@@ -54,11 +56,26 @@ class ReduceLROnPlateau(_OnPlateau):
     factor: float = field(default=0.1, validator=valid(number, "(0, 1)"))
     cooldown: int = field(default=0, on_setattr=takes_effect)
     min_lr: float = field(default=0.0, kw_only=True, validator=valid(number))
+    group: str | int = field(default="all", kw_only=True)
 
     decides = ("lr_scales",)
 
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        scale_lr(self.factor, group=self.group)  # which checks the group's form
+        if self.group == "all":
+            del self.parameters["group"]
+
     def _decide(self, event: TrainingEvent) -> TrainingDirective:
-        return scale_lr(self.factor, min_lr=self.min_lr)
+        return scale_lr(self.factor, group=self.group, min_lr=self.min_lr)
+
+    @on(MetricsKnown)
+    def _names_known(self, event: MetricsKnown) -> None:
+        self._plateau.check_name(event)
+        event.access.groups(str(self.group))  # which raises for one that is not there
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"group": "all"} | state)  # for pickles of 0.1.0
 
 
 @also_takes(JUDGING_ARGUMENTS)

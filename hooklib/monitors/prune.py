@@ -37,6 +37,7 @@ class Prune(Watcher):
     filter_fn: Filter = field(default=get_last, on_setattr=takes_effect)
 
     decides = ("stop_after_step",)
+    counts_epochs = True
 
     def __init__(
         self,

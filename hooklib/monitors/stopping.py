@@ -17,6 +17,7 @@ from hooklib.monitors.conditions import PATIENCE, START_FROM_EPOCH
 from hooklib.monitors.direction import BestIs
 from hooklib.monitors.filters import Filter, get_last
 from hooklib.monitors.monitor import JUDGING_ARGUMENTS
+from hooklib.monitors.patience import Patience
 from hooklib.monitors.watcher import Watcher, takes_effect
 
 _Copy = tuple[dict[str, Any], dict[int, Any]]
@@ -148,7 +149,7 @@ class EarlyStopping(_Keeper):
     'val_loss has not improved on 1 (epoch 2) for 2 checks'
     """
 
-    patience: int = field(default=10, on_setattr=takes_effect)
+    patience: Patience = field(default=10, on_setattr=takes_effect)
     best_is: BestIs = field(default="auto", on_setattr=takes_effect)
     filter_fn: Filter = field(default=get_last, on_setattr=takes_effect)
     start_from_epoch: int = field(default=1, on_setattr=takes_effect)

@@ -59,6 +59,10 @@ class Watcher(TrainerHook):
         self.monitor = self._plateau.monitor
         self.declare_metric(self._plateau.metric_key)
 
+    @property
+    def counts_epochs(self) -> bool:  # type: ignore[override]
+        return self._plateau.counts_epochs
+
     @on(MetricsKnown)
     def _names_known(self, event: MetricsKnown) -> None:
         self._plateau.check_name(event)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import sys
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from hooklib.core import checks
 from hooklib.core.events import BatchCompleted, EpochStarted, ModelReady, RunCompleted, TrainingEvent
@@ -18,6 +18,9 @@ from hooklib.reporting.views import number
 _FREE_LINES = 10  # without a terminal: this many rows, and then one for each _LINE_SECONDS that pass
 _LINE_SECONDS = 5.0
 _HEARTBEAT_SECONDS = 30.0
+_LONG_SECONDS = 2.0
+
+T = TypeVar("T")
 
 
 class ProgressBar(Reporter):
@@ -100,6 +103,28 @@ class ProgressBar(Reporter):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_bar": None}
+
+
+def with_progress(items: Iterable[T], total: int | None, title: str, unit: str) -> Iterator[T]:
+    """The items, and a bar once they have taken long. Without a terminal, a line now and then."""
+    due = time.monotonic() + _LONG_SECONDS
+    bar: Any = None
+    done = 0
+    try:
+        for done, item in enumerate(items, start=1):
+            yield item
+            if time.monotonic() < due:
+                continue
+            if in_notebook() or sys.stderr.isatty():
+                bar = bar or (_NotebookBar if in_notebook() else _TerminalBar)(done, total, unit)
+                bar.show(done, total, title, "")
+            else:
+                print(f"{title}: {unit} {done}" + (f" of {total}" if total else ""), file=sys.stderr, flush=True)
+            due = time.monotonic() + (0.2 if bar else _HEARTBEAT_SECONDS)
+    finally:
+        if bar:
+            bar.show(done, total, title, "")
+            bar.close()
 
 
 class _TerminalBar:

@@ -34,7 +34,7 @@ def evaluating() -> Transformer:
 
     def apply(handler: Handler) -> list[Handler]:
         def call(event: Any) -> Any:
-            with _as_in_validation(event.access if isinstance(event, TrainingEvent) else TrainingAccess()):
+            with as_in_validation(event.access if isinstance(event, TrainingEvent) else TrainingAccess()):
                 return handler.call(event)
 
         return [evolve(handler, call=call)]
@@ -43,7 +43,7 @@ def evaluating() -> Transformer:
 
 
 @contextmanager
-def _as_in_validation(access: TrainingAccess) -> Iterator[None]:
+def as_in_validation(access: TrainingAccess) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(preserved_randomness(access.device))
         if is_module(access.model):

@@ -20,8 +20,10 @@ from hooklib.core.errors import warn
 from hooklib.core.events import CompletionReason, EpochCompleted, EpochStarted, RunCompleted
 from hooklib.core.hooks.hook import HookLike, TrainerHook
 from hooklib.run.delivery import ending
+from hooklib.run.delivery.epochless import EpochWatch
 from hooklib.run.delivery.host import Host
 from hooklib.run.delivery.roster import Roster, Status
+from hooklib.run.delivery.rows import Rows
 from hooklib.run.delivery.sender import Sender
 from hooklib.run.rates.optimizers import Optimizers
 from hooklib.run.rates.rates import Rates
@@ -61,7 +63,7 @@ class Lifecycle:
         self.optimizers = optimizers
         self.ranks = ranks
         self.model = model
-        self.state = RunState()
+        self.state = RunState(ranks)
         self.captures = Captures(model)
         self.replicas = Replicas(model) if ranks.size > 1 and is_module(model) else None
         access = TrainingAccess(
@@ -77,6 +79,8 @@ class Lifecycle:
         )
         self.sender = Sender(self.state, optimizers, ranks, host, access)
         self.roster = Roster(hooks, self.sender, self.state, self.captures, defaults, profile)
+        self.rows = Rows(self.state, self.sender, optimizers, ranks)
+        self.epoch_watch = EpochWatch(self.sender.table, self.state)
         self.snapshots = Snapshots(self.state, self.sender, optimizers, ranks, model, access.scaler)
         self.checkpoints = Checkpoints(saver or Saver(), self.state, self.sender, self.snapshots)
         self._step_hooks: list[StepHooks] = []
@@ -106,6 +110,7 @@ class Lifecycle:
         self.snapshots.check(snapshot, subject)
         self.claim()
         self.snapshots.load(snapshot, subject)
+        self.rows.forget()
         if self.is_running:
             self.optimizers.warn_of_other_rates()
 
@@ -121,7 +126,7 @@ class Lifecycle:
 
     def finish_events(self) -> None:
         """Deliver what an error between two updates has cut off. An epoch's start and end come again by themselves."""
-        self.sender.finish_row()
+        self.rows.finish()
         self.checkpoints.finish_announcing()
         if self.state.stopped and not self.state.position.awaits_the_epochs_end:
             ending.call_periodic_hooks(self.sender, self.state.position.epoch)
@@ -169,12 +174,19 @@ class Lifecycle:
     def report(self, values: Mapping[str, float], mid_epoch: bool = False) -> None:
         """Add a row, whose values are the same on all ranks."""
         self.roster.claims.check()
-        self.sender.add_row(values, mid_epoch)
+        known = len(self.state.metrics)
+        self.rows.add(values, mid_epoch)
+        if self.sender.table.measured_names and len(self.state.metrics) > known and self.roster.metrics_are_known:
+            self.roster.check_metrics()  # only now are the keys of a measure's mapping known
         self.roster.check_metrics_of_latecomers()
+        if mid_epoch:
+            self.epoch_watch.note_unended_epoch()
 
     def end_epoch(self, cut_short: bool = False) -> None:
         """An epoch that is `cut_short` by a limit stays open, so that a higher limit can go on with it."""
         sender = self.sender
+        if cut_short:
+            self.epoch_watch.note_unended_epoch()
         with sender.repeats.cutting_short(sender.wants[EpochCompleted]) if cut_short else nullcontext():
             sender.send(EpochCompleted, cut_short=cut_short)
         try:

@@ -8,6 +8,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from attrs import evolve
+
 from hooklib.backend.ranks import Ranks
 from hooklib.core import checks
 from hooklib.core import events as e
@@ -60,10 +62,13 @@ def replay(hooks: HookLike, source: Any, *, lr: float = 1.0) -> History:
     names = dict.fromkeys(name for row in rows for name in row)
     groups = [name.removeprefix("lr/") for name in names if name.startswith("lr/")] or ["0"]
     optimizers = Optimizers(_StandIn(dict.fromkeys(groups, lr)), Constant(), "epoch", hosted=False)
-    run = Lifecycle(_copies(hooks), HOST, optimizers, Ranks())
-    run.sender.expect(ExpectedMetrics(tuple(name for name in names if not is_bookkeeping(name))))
+    metrics = tuple(name for name in names if not is_bookkeeping(name))
+    run = Lifecycle(_copies(hooks), evolve(HOST, reports=metrics), optimizers, Ranks())
+    run.sender.expect(ExpectedMetrics(metrics))
+    epochs = {row["epoch"] for row in rows}
+    max_steps = rows[-1].get("step") if len(epochs) < len(rows) else None  # which then says more than the epochs
     with run.finishing():
-        run.begin(max_epochs=max(row["epoch"] for row in rows), is_replay=True, counts_steps=False)
+        run.begin(max_epochs=max(epochs), max_steps=max_steps or None, is_replay=True, counts_steps=False)
         run.settle()
         run.roster.check_metrics()
         _play(run, rows, from_start=is_own)

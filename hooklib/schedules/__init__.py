@@ -7,6 +7,17 @@
 
 from hooklib.schedules.curves import Constant, Cosine, Exponential, Polynomial, Step
 from hooklib.schedules.schedule import Schedule
-from hooklib.schedules.transformers import rescale, restart_at, warmup
+from hooklib.schedules.transformers import rescale, restart_at, then, warmup
 
-__all__ = ["Constant", "Cosine", "Exponential", "Polynomial", "Schedule", "Step", "rescale", "restart_at", "warmup"]
+__all__ = [
+    "Constant",
+    "Cosine",
+    "Exponential",
+    "Polynomial",
+    "Schedule",
+    "Step",
+    "rescale",
+    "restart_at",
+    "then",
+    "warmup",
+]

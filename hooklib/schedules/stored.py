@@ -9,11 +9,12 @@ from attrs import fields, frozen
 from hooklib.core.text.reprs import show
 from hooklib.schedules.curves import Constant, Cosine, Exponential, Polynomial, Step
 from hooklib.schedules.schedule import RateFunction, Schedule
-from hooklib.schedules.transformers import Rescale, RestartAt, Warmup
+from hooklib.schedules.transformers import Rescale, RestartAt, Then, Warmup
 
 _KINDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (Constant, Cosine, Exponential, Polynomial, Step, Warmup, Rescale, RestartAt)
+    kind.__name__: kind for kind in (Constant, Cosine, Exponential, Polynomial, Step, Warmup, Rescale, RestartAt, Then)
 }
+_NESTED = ("inner", "second")
 
 
 @frozen(repr=False)
@@ -34,8 +35,8 @@ def dump(schedule: RateFunction) -> dict[str, Any]:
     kind: Any = type(schedule)
     if kind in _KINDS.values():
         values = {attribute.name: getattr(schedule, attribute.name) for attribute in fields(kind)}
-        inner = {"inner": dump(values["inner"])} if "inner" in values else {}
-        if not inner or "type" in inner["inner"]:
+        inner = {name: dump(values[name]) for name in _NESTED if name in values}
+        if all("type" in one for one in inner.values()):
             return {"type": kind.__name__, **values, **inner}
     return {"source": show(schedule)}
 
@@ -43,6 +44,6 @@ def dump(schedule: RateFunction) -> dict[str, Any]:
 def load(data: dict[str, Any]) -> Schedule:
     if "type" not in data:
         return Unstored(data["source"])
-    values = {name: load(value) if name == "inner" else value for name, value in data.items() if name != "type"}
+    values = {name: load(value) if name in _NESTED else value for name, value in data.items() if name != "type"}
     schedule: Schedule = _KINDS[data["type"]](**values)
     return schedule

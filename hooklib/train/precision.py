@@ -22,7 +22,7 @@ class Precision:
         checks.choice("precision", name, _DTYPES)
         if name == "auto" and device.type == "cuda":
             name = "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
-        self.name = "fp32" if name == "auto" else name
+        self.name: PrecisionName = "fp32" if name == "auto" else name
         if name == "fp16" and device.type == "mps":
             _check_can_scale(device)
         self.scaler = torch.GradScaler(device.type) if name == "fp16" else None

@@ -12,7 +12,7 @@ from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.saving.signals import Signals
 from hooklib.train.plan import Plan
 from hooklib.train.scoring.objective import Extras, reported
-from hooklib.train.scoring.scores import Scores
+from hooklib.train.scoring.scores import Scores, batch_metrics
 from hooklib.train.scoring.validation import Evaluator
 
 __tracebackhide__ = True
@@ -22,7 +22,14 @@ class RowSchedule:
     """What is due follows from the counters, so a run that is interrupted before a row adds it when resumed."""
 
     def __init__(
-        self, run: Lifecycle, plan: Plan, scores: Scores, evaluator: Evaluator, val: Any, signals: Signals
+        self,
+        run: Lifecycle,
+        plan: Plan,
+        scores: Scores,
+        evaluator: Evaluator,
+        val: Any,
+        signals: Signals,
+        declared: Sequence[str],
     ) -> None:
         self._run = run
         self._position = run.state.position
@@ -30,11 +37,12 @@ class RowSchedule:
         self._scores = scores
         self._evaluator = evaluator
         self._signals = signals
+        self._declared = declared  # names that hooks add
         self._sets = {} if val is None else evaluator.sets(val, "val_")
         self._validated = (0, 0)  # the epoch and the step of the last validation
         self._reported = 0  # the step of the last row
         self._warned = False
-        self._expect(["loss", *evaluator.metrics])
+        self._expect(["loss"])
 
     @property
     def validation_data(self) -> list[Any]:
@@ -61,13 +69,14 @@ class RowSchedule:
 
     def check_metrics(self, extras: Extras | None) -> None:
         """The first pass has shown what comes with the loss, so a misspelt metric can be refused now."""
-        names = ["loss", *reported(extras), *self._evaluator.metrics]
+        names = ["loss", *reported(extras)]
         self._expect(names)
         try:
             self._run.roster.check_metrics()
         except MetricNotFoundError:
             lasting = {key: data for key, data in self._sets.items() if not isinstance(data, Iterator)}
-            probed = self._evaluator(lasting, limit=1)  # validation may give values that training does not
+            limit = 1 if batch_metrics(self._evaluator.metrics) == self._evaluator.metrics else None
+            probed = self._evaluator(lasting, limit=limit)  # validation may give values that training does not
             self._expect(names, [*probed, *self._scores.names("train_")])
         else:
             return
@@ -88,8 +97,13 @@ class RowSchedule:
         return bool(self._sets) and self._validated[1] != self._position.step
 
     def _expect(self, names: Sequence[str], more: Sequence[str] = ()) -> None:
-        prefixed = [prefix + name for prefix in ("train_", *self._sets) for name in names]
-        self._run.sender.expect(ExpectedMetrics(tuple(dict.fromkeys([*prefixed, *more])), self._evaluator.metrics))
+        metrics = self._evaluator.metrics
+        own = [f"train_{name}" for name in [*names, *batch_metrics(metrics)]]
+        own += [prefix + name for prefix in self._sets for name in [*names, *metrics]]
+        for handler in self._run.sender.table.handlers:
+            for name in set(handler.routing.measures).intersection(own):
+                raise ValueError(f"{handler.label} measures {name!r}, which Trainer reports too. Give it another name.")
+        self._run.sender.expect(ExpectedMetrics(tuple(dict.fromkeys([*own, *more, *self._declared])), metrics))
 
     def _add(self, validate: bool, mid_epoch: bool) -> None:
         position = self._position

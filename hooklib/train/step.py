@@ -41,6 +41,7 @@ class _Passed:
     """One that it has left after that. Without a loss, it is an update that `flush` had begun."""
 
     loss: Tensor | None = None
+    weight: Any = None
     to_score: ToScore = None
     is_last: bool = False
     due: bool = True
@@ -115,9 +116,9 @@ class TrainStep:
             if due:
                 self.update()
             if to_score or wants[BatchCompleted]:
-                self._complete(loss, to_score, due)
+                self._complete(loss, weight, to_score, due)
         except BaseException:
-            self._left = _Passed(loss, _detached(to_score), is_last, due, scored and self._first_checks is not None)
+            self._left = _Passed(loss, weight, _detached(to_score), is_last, due, scored and bool(self._first_checks))
             raise
 
     def in_scope(self, batch: Any, is_last: bool) -> None:
@@ -184,11 +185,11 @@ class TrainStep:
         self._orders.batch_done()
         return is_last
 
-    def _complete(self, loss: Tensor, to_score: ToScore, updated: bool) -> None:
+    def _complete(self, loss: Tensor, weight: Any, to_score: ToScore, updated: bool) -> None:
         if to_score and not (updated and self._updates.dropped_non_finite):
             self._scores.update_objects(*to_score)
         if self._wants[BatchCompleted]:
-            self._sender.send(BatchCompleted, loss=loss)
+            self._sender.send(BatchCompleted, loss=loss, weight=weight)
 
     # From one `fit` to the next
 
@@ -259,7 +260,7 @@ class TrainStep:
             self._give_up()
             return
         if left.loss is not None:
-            self._complete(left.loss, left.to_score, left.due)
+            self._complete(left.loss, left.weight, left.to_score, left.due)
 
     def _give_up(self) -> None:
         lost = f", and the gradients of {self.window.size} batches are lost" if self.window.size else ""

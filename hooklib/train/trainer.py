@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import torch
@@ -26,6 +28,7 @@ from hooklib.core.hooks.hook import HookLike, TrainerHook, as_hook
 from hooklib.core.registry import HookRegistry
 from hooklib.reporting.progress import ProgressBar
 from hooklib.run.delivery.host import NO_FOLDER, Host, Lacks
+from hooklib.run.evaluating import as_in_validation
 from hooklib.run.history.history import History
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.rates.optimizers import Optimizers
@@ -34,7 +37,7 @@ from hooklib.run.saving.folder import FolderSaver
 from hooklib.run.saving.signals import Signals
 from hooklib.run.state.position import Position
 from hooklib.run.state.run_state import RunState
-from hooklib.train import parallel
+from hooklib.train import parallel, rate_search
 from hooklib.train.data import devices
 from hooklib.train.data.batches import check_data
 from hooklib.train.data.feed import Feed
@@ -45,7 +48,8 @@ from hooklib.train.plan import Plan
 from hooklib.train.precision import Precision, PrecisionName
 from hooklib.train.row_schedule import RowSchedule
 from hooklib.train.scoring.objective import Extras, Objective
-from hooklib.train.scoring.scores import Scores, metric_functions, named_metrics
+from hooklib.train.scoring.prediction import predict
+from hooklib.train.scoring.scores import Scores, batch_metrics, metric_functions, named_metrics
 from hooklib.train.scoring.validation import Evaluator
 from hooklib.train.step import TrainStep
 from hooklib.train.window import Window
@@ -72,7 +76,8 @@ class Trainer:
         loss_fn: `f(outputs, targets)`. It returns the loss, or a mapping with `loss`, further values to report,
             and a `weight` in place of the batch size. Without it, the model's output must have a `loss`.
         hooks: A list of hooks, or a `HookRegistry`.
-        metrics: By name, functions `f(outputs, targets)` or torchmetrics objects, for training and validation.
+        metrics: By name, functions `f(outputs, targets)` or torchmetrics objects, for training and validation,
+            or a `dataset_metric`.
         step_fn: `f(model, batch)`, in place of the forward pass and `loss_fn`. It returns what `loss_fn` does.
         scheduler: A pure schedule or a torch scheduler, which the trainer steps.
         schedule_unit: Whether that moves with each "epoch", the default, or with each "step".
@@ -86,6 +91,7 @@ class Trainer:
         profile: Whether to time each hook, in `history.timings`.
         split_data: On several ranks, whether to split the data between them. By default it is split if they all
             have the same.
+        metric_names: Metrics that a hook adds by editing rows, so that others may watch them. `measure` needs none.
 
     >>> trainer = Trainer(model, optimizer, loss_fn, hooks=[hl.EarlyStopping(patience=3)], progress=False)
     >>> trainer.fit(train, val, max_epochs=2).columns
@@ -112,6 +118,7 @@ class Trainer:
         progress: bool = True,
         profile: bool = False,
         split_data: bool | None = None,
+        metric_names: Iterable[str] | None = None,
     ) -> None:
         _check_torch_objects(model, optimizer)
         if keep_last is not None:
@@ -126,6 +133,8 @@ class Trainer:
         self._precision = Precision(precision, self._device)
         self._accumulate = checks.whole_number("accumulate", accumulate, at_least=1)
         self._clip_norm = None if clip_norm is None else checks.number("clip_norm", clip_norm, "(0, inf]")
+        self._declared = (metric_names,) if isinstance(metric_names, str) else tuple(metric_names or ())
+        self._progress = progress
         self._unit_unsaid = scheduler is not None and schedule_unit is None
         self._host = HOST.without(NO_FOLDER) if checkpoint_dir is None else HOST
         ranks = parallel.join(self._device)
@@ -142,7 +151,7 @@ class Trainer:
             defaults=_default_hooks(optimizer, progress),
         )
         self._run.sender.update_access(device=self._device)
-        self._scores = Scores(named, self._device, ranks)
+        self._scores = Scores(batch_metrics(named), self._device, ranks)
         unwrapped = model.module if is_a(model, "DistributedDataParallel") else model  # ranks validate unevenly
         move = None if self._device.type == "cpu" else mover(self._device)
         splitter = Splitter(ranks, split_data)
@@ -218,24 +227,80 @@ class Trainer:
             signals.restore()
         return self.history
 
-    def evaluate(self, loader: Iterable[Any] | Mapping[str, Iterable[Any]]) -> dict[str, float]:
-        """The `loss` and the metrics of the model as it is now. No hook runs, and no row is added.
+    def evaluate(
+        self, loader: Iterable[Any] | Mapping[str, Iterable[Any]], *, averaged: bool = False
+    ) -> dict[str, float]:
+        """The `loss` and the metrics of the model as it is now. No row is added.
 
         Args:
             loader: The batches, or several sets of them by name.
+            averaged: Whether to score the average of `EMA` or `SWA`, inside the `around("validation")` hooks.
+                Otherwise no hook runs.
         """
-        with evaluation_weights(self._run.sender.access.optimizer):
+        with self._weights_to_score(averaged):
             return self._evaluator(self._evaluator.sets(loader, ""))
+
+    def predict(self, loader: Iterable[Any], *, averaged: bool = False) -> Any:
+        """The model's outputs for all the data: on the CPU, in order, and joined along the first axis.
+
+        Args:
+            loader: The batches. A tensor, or a batch of one item, is the model's input. Others are as in `fit`.
+            averaged: Whether to use the average of `EMA` or `SWA`.
+
+        >>> Trainer(model, optimizer, loss_fn).predict(train).shape
+        torch.Size([24, 3])
+        """
+        with self._weights_to_score(averaged):
+            return predict(self._evaluator, loader, self._progress)
+
+    def find_lr(
+        self, train: Iterable[Any], *, start: float = 1e-7, end: float = 10.0, steps: int = 100
+    ) -> rate_search.RateSearch:
+        """Raise the rate until the loss blows up. The result has a `suggestion`, and `plot()`.
+
+        None of your hooks runs, and afterwards all is as it was. Further groups keep their ratio to the first.
+
+        Args:
+            train: The training batches, which are gone over again as needed.
+            start: The first rate.
+            end: The last rate.
+            steps: How many updates lead from the one to the other.
+        """
+        objective = self._objective
+        build = functools.partial(
+            Trainer,
+            self._run.model,
+            loss_fn=objective.loss_fn,
+            step_fn=objective.step_fn,
+            device=self._device,
+            precision=self._precision.name,
+            accumulate=self._accumulate,
+            clip_norm=self._clip_norm,
+            split_data=self._evaluator.splitter.wanted,
+            progress=False,
+        )
+        optimizer = self._run.sender.access.optimizer
+        with rate_search.leaving_no_trace(self._model, optimizer, objective.modules, self._device):
+            return rate_search.search(build, optimizer, train, start, end, steps)
 
     def clear_stop(self) -> None:
         """Let a run that a hook has stopped go on at the next `fit`, also if that resumes it from a checkpoint."""
         self._run.state.clear_stop()
         self._stop_cleared = True
 
+    def _weights_to_score(self, averaged: bool) -> AbstractContextManager[None]:
+        access = self._run.sender.access
+        if not averaged:
+            return evaluation_weights(access.optimizer)
+        self._run.roster.claims.check()
+        if not access.averaged_weights:
+            raise ValueError("There is no average: add EMA or SWA to the hooks, and fit until it has started.")
+        return as_in_validation(access)
+
     def _assemble(self, plan: Plan, train: Any, val: Any, resume: Resume, signals: Signals) -> Loop:
         run = self._run
         position = run.state.position
-        rows = RowSchedule(run, plan, self._scores, self._evaluator, val, signals)
+        rows = RowSchedule(run, plan, self._scores, self._evaluator, val, signals, self._declared)
         if checkpoint := open_and_resume(run, resume):
             self._step.forget()
             self._pause = Pause.from_checkpoint(checkpoint, run, self._scores, self._objective.modules)
@@ -274,6 +339,7 @@ class Trainer:
                 batches_per_epoch=feed.length,
                 training_passes=None if isinstance(feed.original, Iterator) else passes,
             )
+            self._watch_for_epochs(loop)
             with outliving_signals([feed.data, *loop.rows.validation_data]):
                 loop()
                 run.checkpoints.save_last()
@@ -285,6 +351,13 @@ class Trainer:
             self._pause = loop.pause()
         finally:
             loop.step.put_aside()
+
+    def _watch_for_epochs(self, loop: Loop) -> None:
+        max_steps = loop.plan.max_steps if loop.plan.max_epochs is None else None
+        length = loop.feed.length
+        self._run.epoch_watch.expect(max_steps, length and math.ceil(length / self._accumulate))
+        if loop.plan.max_steps and isinstance(loop.feed.original, Iterator):
+            self._run.epoch_watch.warn("on an iterator the whole run is one epoch")
 
 
 _ARGUMENTS = inspect.signature(Trainer).parameters.keys() - {"hooks"}

@@ -10,7 +10,7 @@ import optuna
 import pytest
 import torch
 import transformers
-from hosts import Job, in_lightning, in_transformers, lightning_module
+from hosts import HOSTS, Job, in_lightning, in_transformers, lightning_module
 from kit import at_attempt, batches, recorder, scripted, trainer
 
 import hooklib as hl
@@ -208,3 +208,33 @@ def test_ignites_mean_of_bf16_losses():
     run = attach_engine([], engine)
     engine.run(range(2000))
     assert run.history["train_loss"] == [1]
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_measures_work_in_every_host_and_across_its_resume(host):
+    def job(epochs, resume):
+        score = hl.measure(val_score=lambda event: event.epoch if "val_loss" in event.row else None)
+        decay = hl.vary("dampening", hl.Exponential(0.5), unit="step", base=1.0)
+        hooks = [hl.EarlyStopping("val_score", patience=1, mode="max"), score, hl.GradNorm(), hl.Throughput(), decay]
+        return Job(hooks, VALUES, epochs, resume=resume)
+
+    host(job(2, resume=False))
+    history = host(job(3, resume=True))
+    assert (history["val_score"], history.stop_reason) == ([1, 2, 3], None)
+    assert (history["grad_norm"], history["dampening"]) == ([1] * 3, [0.5, 0.125, 0.03125])
+    assert min(history["steps_per_second"]) > 0
+
+
+def test_grad_norm_is_refused_where_the_host_clips_first_and_has_none_of_its_own():
+    with pytest.raises(ValueError, match="Lightning clips first"):
+        in_lightning(Job([hl.GradNorm()], VALUES, 1), gradient_clip_val=0.5)
+    assert in_transformers(Job([hl.GradNorm()], VALUES, 1), max_grad_norm=0.5)["grad_norm"] == [1]
+
+
+def test_optuna_is_told_the_filtered_value():
+    study = optuna.create_study()
+    hook = OptunaPruning(study.ask(), "loss", filter_fn=hl.trailing_mean(2))
+    with hl.attach([hook]) as run:
+        for loss in (4, 2):
+            run.report(loss=loss)
+    assert study.trials[0].intermediate_values == {1: 4, 2: 3}

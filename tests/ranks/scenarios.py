@@ -485,6 +485,61 @@ def our_group_takes_the_users_timeout():
     assert current_ranks().group._get_backend(torch.device("cpu")).options._timeout == TIMEOUT
 
 
+@scenario
+def measures_are_averaged_or_rank_0s():
+    hooks = [
+        hl.measure(rank=lambda: RANK),
+        hl.measure(seen=lambda event: event.row["rank"] + RANK) | hl.rank_zero_only(),
+        hl.measure(by_step=lambda: torch.tensor(4.0 * RANK)) | hl.on(hl.BatchCompleted),
+        hl.Throughput(),
+        hl.PeakMemory() | hl.rank_zero_only(),
+        *([hl.measure(only_here=lambda: 7)] if RANK else []),
+    ]
+    history = trainer(*hooks).fit(batches(), max_epochs=1)
+    (row,) = history.rows
+    assert [row[name] for name in ("rank", "seen", "by_step", "only_here")] == [0.5, 0.5, 2, 7]
+    assert row["samples_per_second"] == pytest.approx(16 * row["steps_per_second"])
+    assert min(row["seconds"], row["peak_memory_mb"]) > 0
+    everywhere_the_same(history)
+
+
+@scenario
+def predictions_give_every_sample_once_and_in_order():
+    data = dataset(21)
+    expected = mlp()(data.tensors[0]).detach()
+    for model in (mlp(), sharded(mlp())):
+        fitted = trainer(model=model)
+        for source in (
+            DataLoader(data, 5),
+            DataLoader(data, 32),
+            DataLoader(data, 5, sampler=DistributedSampler(data)),
+            list(DataLoader(data, 5)),
+            iter(DataLoader(data, 5)),
+            [data[:4], data[4:9]] if RANK == 0 else [data[9:]],
+        ):
+            torch.testing.assert_close(fitted.predict(source), expected)
+
+
+@scenario
+def a_dataset_metric_sees_all_ranks_samples():
+    from sklearn.metrics import roc_auc_score
+
+    def auroc(outputs, targets):
+        return roc_auc_score(targets, outputs[:, 1])
+
+    inputs, targets = dataset(37).tensors[0], (torch.arange(37) > 20).long()
+    values = trainer(metrics=[hl.dataset_metric(auroc)]).evaluate(DataLoader(TensorDataset(inputs, targets), 5))
+    assert values["auroc"] == pytest.approx(auroc(mlp()(inputs).detach(), targets))
+
+
+@scenario
+def a_search_for_the_rate_changes_nothing():
+    fitted = trainer(model=mlp(0.2))
+    everywhere_the_same(fitted.find_lr(loader(shuffle=True), end=1e3, steps=30).suggestion)
+    searched = fitted.fit(loader(shuffle=True), max_epochs=2)
+    assert searched == trainer(model=mlp(0.2)).fit(loader(shuffle=True), max_epochs=2)
+
+
 def killed(kind):
     resumable(kind, f"killed-{kind}", at_batch(8, lambda: os.kill(os.getpid(), signal.SIGKILL)) | on_rank(1))
 

@@ -94,7 +94,7 @@ ONLY_IN_OUR_OWN = [
 
 def in_version_2(keys):
     rates = ["per_step", "loop_writes", "written_over_a_cut", "groups/0/built", "groups/0/written"]
-    return sorted({*keys, "averaged", *(f"/rates//{key}" for key in rates)})
+    return sorted({*keys, "averaged", "measured", *(f"/rates//{key}" for key in rates)})
 
 
 def test_a_checkpoint_is_written_with_the_keys_of_version_2():

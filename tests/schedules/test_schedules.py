@@ -59,3 +59,14 @@ def test_a_schedule_plots_its_own_length():
 def test_bad_arguments(build):
     with pytest.raises((TypeError, ValueError)):
         build()
+
+
+def test_then_runs_the_second_from_its_own_start_and_is_stored():
+    schedule = hl.Polynomial(2, min_factor=0.5) | hl.then(hl.Exponential(0.5)) | hl.then(hl.Polynomial(2), at=5)
+    assert [schedule(8, t) for t in range(8)] == [8, 6, 8, 4, 2, 8, 4, 0]
+    assert repr(schedule) == "Polynomial(2, min_factor=0.5) | then(Exponential(0.5)) | then(Polynomial(2), at=5)"
+    history = hl.replay([hl.TrainingDirective(schedule=schedule)], {"loss": [1]})
+    history.save("history.json")
+    assert (hl.History.load("history.json").decisions[0].directive.schedule, schedule.length) == (schedule, 7)
+    with pytest.raises(ValueError, match="has no end.*at="):
+        hl.Constant() | hl.then(hl.Cosine(3))

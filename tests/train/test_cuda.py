@@ -126,3 +126,14 @@ def test_fully_shard_accumulates_clips_and_saves(offload):
 
 def test_a_sharded_checkpoint_opens_beside_a_process_group(only_nccl):
     assert hl.load_weights(Path(__file__).parents[1] / "fixtures" / "checkpoint-v1.dcp")
+
+
+def test_throughput_counts_the_gpus_time_and_peak_memory_its_bytes():
+    def slow(event):
+        torch.cuda._sleep(10**8)
+        torch.empty(2**26, dtype=torch.uint8, device="cuda")
+
+    hooks = slow | hl.on(hl.BatchPrepared) | hl.until(epoch=2), hl.Throughput(), hl.PeakMemory()
+    history = trainer(*hooks, device="cuda").fit(batches(), batches(), max_epochs=3)
+    assert history["steps_per_second"][1] < 50
+    assert history["peak_memory_mb"][1] > history["peak_memory_mb"][2] + 60

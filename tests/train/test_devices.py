@@ -61,6 +61,7 @@ ALGORITHMS = {
     "Distill": lambda: [hl.Distill(mlp(seed=3))],
     "GradientNoise": lambda: [hl.GradientNoise(1e-7)],
     "SkipNonFinite": lambda: [hl.SkipNonFinite()],
+    "measures": lambda: [hl.GradNorm(), hl.measure(last=lambda event: event.loss) | hl.on(hl.BatchCompleted)],
     "freeze": lambda: [hl.freeze("0"), hl.unfreeze("0") | hl.after(epoch=1)],
 }
 
@@ -183,3 +184,11 @@ def test_attach_follows_a_model_that_is_moved_afterwards(device):
 
     train("run", 1)
     same_weights(train("run", 2), train("unbroken", 2), **CLOSE)
+
+
+def test_predictions_and_a_dataset_metric_come_to_the_cpu(device):
+    largest = hl.dataset_metric(lambda outputs, targets: outputs.numpy().max())
+    fitted = trainer(device=device, metrics={"largest": largest})
+    expected = mlp()(torch.cat([inputs for inputs, _ in batches()])).detach()
+    torch.testing.assert_close(fitted.predict(batches()), expected, **CLOSE)
+    assert fitted.evaluate(batches())["largest"] == pytest.approx(expected.max().item(), rel=1e-3)

@@ -34,7 +34,7 @@ def route(handlers: Iterable[Handler], kind: type | Role) -> Route:
     """The handlers that an object of this type goes to, or that have this role, in running order."""
     listening = [handler for handler in handlers if handler.listens_to(kind)]
     ranked = kind if isinstance(kind, type) and issubclass(kind, TrainingEvent) else TrainingEvent
-    order = sorted(listening, key=lambda handler: handler.routing.priority(ranked))
+    order = sorted(listening, key=lambda handler: (not handler.routing.measures, handler.routing.priority(ranked)))
     last = [handler for handler in order if handler.routing.priority(ranked) == math.inf]
     return tuple(_with_followers_after(last, order))
 
@@ -85,7 +85,7 @@ def make_final_calls(handler: Handler, epoch: int, verdicts: list[Verdict]) -> N
     The event goes through the whole pipe, so that a `catch` still catches. The gates that it had reached
     are held open, and do not see it twice.
     """
-    gates = handler.every_gate()
+    gates = [] if handler.routing.measures else handler.every_gate()  # no row is left for its value
     for index, gate in enumerate(gates):
         event = gate.missed
         if event is None or event.epoch != epoch:

@@ -34,6 +34,10 @@ class Gate:
         """False if the counters alone keep the gate shut, which they then do on every rank."""
         return True
 
+    def in_place_of_epochs(self, needs: Sequence[Any]) -> str | None:
+        """If it counts epochs for a hook with these triggers: what to write in a run that has none."""
+        return None
+
     def guard(self, call: Call) -> Call:
         """`call`, behind this gate."""
 

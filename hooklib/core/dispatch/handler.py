@@ -36,6 +36,8 @@ class Routing:
     decides: tuple[str, ...] | None = None
     changes_weights: bool = False
     rank_zero_only: bool = False
+    counts_epochs: bool = False
+    measures: tuple[str, ...] = ()  # the names of the metrics that it adds
 
     @property
     def is_placed(self) -> bool:

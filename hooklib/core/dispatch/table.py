@@ -27,6 +27,8 @@ class Table:
         self.routes: dict[type, Route] = dict.fromkeys([*e.EVENTS, *e.SET_UP_EVENTS], ())
         self.contexts: dict[e.Scope, Route] = dict.fromkeys(get_args(e.Scope), ())
         self.step_wrappers: Route = ()
+        self.row_measures: Route = ()  # which run while a row is built, and are not on its event's route
+        self.measured_names: tuple[str, ...] = ()
 
     def fill(self, handlers: list[Handler]) -> None:
         if handlers == self.handlers:
@@ -35,6 +37,10 @@ class Table:
         self.routes.update({kind: route(handlers, kind) for kind in self.routes})
         self.contexts.update({scope: route(handlers, scope) for scope in self.contexts})
         self.step_wrappers = route(handlers, "wrap_step")
+        on_rows = self.routes[e.MetricsReported]
+        self.row_measures = tuple(handler for handler in on_rows if handler.routing.measures)
+        self.routes[e.MetricsReported] = tuple(handler for handler in on_rows if not handler.routing.measures)
+        self.measured_names = tuple(name for handler in handlers for name in handler.routing.measures)
 
     def route(self, kind: type) -> Route:
         """The route of any type, which `routes` has from then on."""

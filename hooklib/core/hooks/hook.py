@@ -21,6 +21,7 @@ from hooklib.core.dispatch.handler import Handler, Role, Routing, Trigger
 from hooklib.core.errors import warn
 from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent
 from hooklib.core.hooks import declarations, signatures, state
+from hooklib.core.hooks.any_call import Arguments, unpacking
 from hooklib.core.hooks.pickling import Deferred, portable, public
 from hooklib.core.hooks.pipe import Head, Pipe, Stage, as_pipe, through, ungated
 from hooklib.core.hooks.state import GateStates, StateTree
@@ -42,7 +43,8 @@ class TrainerHook(Head, ABC):
     `trigger` lists the events that call it. `decides` lists the directive fields that it may set, so that
     a loop which cannot obey says so at the start; `()` means that it only watches, and None that it may
     decide anything. A function or method that is annotated `-> None` only watches. `changes_weights` says that
-    it edits the weights or the gradients itself, and so must run on all ranks alike.
+    it edits the weights or the gradients itself, and so must run on all ranks alike. `counts_epochs` has a run
+    without epochs warn of it.
 
     Its repr is the call that built it, unless you define `__repr__`. A class can give its hooks a priority,
     as in `class Logger(TrainerHook, priority={MetricsReported: math.inf})`.
@@ -58,11 +60,14 @@ class TrainerHook(Head, ABC):
     trigger: Trigger = ()
     decides: tuple[str, ...] | None = None
     changes_weights: bool = False
+    counts_epochs: bool = False
     base_hook_name: str
     parameters: dict[str, Any]
     _source: str
     _hook_role: Role | None = None
     _hook_metric: str | None = None
+    _hook_measures: tuple[str, ...] = ()
+    _hook_companions: tuple[TrainerHook, ...] = ()  # which run beside it, as its `@on` methods do
     _hook_priorities: ClassVar[tuple[tuple[type[TrainingEvent], float], ...]] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -150,7 +155,7 @@ class Hook(TrainerHook):
             source = name_of(wrapped)
         if type(self) is Hook and signatures.returns_none(wrapped):
             self.decides = ()
-        if type(self) in (Hook, StaticHook):
+        if type(self) in (Hook, StaticHook, AnyFunction):
             self._source = base_hook_name or source
             self.__doc__ = wrapped.__doc__
 
@@ -206,6 +211,13 @@ class StaticHook(Hook):
         return self.wrapped()
 
 
+class AnyFunction(Hook):
+    """A function of other arguments than an event. It can be periodic, but no run can call it."""
+
+    def _check(self, wrapped: Any) -> None:
+        """Any callable will do."""
+
+
 class DirectiveHook(TrainerHook):
     """The hook that always returns one directive."""
 
@@ -229,6 +241,9 @@ class Piped(Hook):
         self._target = with_fresh_gates(target)
         self._stages = stages
         before = handlers(self._target)
+        self._function = _function_of(self._target) if any(stage.counts_calls for stage in stages) else None
+        if self._function:
+            before = [evolve(before[0], call=unpacking(before[0].call, self._function)), *before[1:]]
         self._handlers = through(stages, before)
         names = {handler.name for handler in self._handlers}
         renamed = len(names) == 1 and names != {handler.name for handler in before}
@@ -245,8 +260,19 @@ class Piped(Hook):
             self._call = own.call
             vars(self).update(trigger=own.routing.trigger, decides=own.routing.decides)
 
-    def __call__(self, event: Any = None, /) -> Any:
-        return self._call(event)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._function and self._passes_on(Arguments(args, kwargs)):
+            return self._call(Arguments(args, kwargs))
+        if len(args) > 1 or kwargs:
+            raise TypeError(f"{self!r} is a hook, which is called with one event. For other arguments, use call_every.")
+        return self._call(args[0] if args else None)
+
+    def _passes_on(self, call: Arguments) -> bool:
+        if isinstance(self._target, AnyFunction) or len(call.args) > 1 or call.kwargs:
+            return True
+        if not call.args or isinstance(call.args[0], TrainingEvent):
+            return False
+        return isinstance(self._target, StaticHook) and call.fit(self._target.wrapped)
 
     @property
     def wrapped(self) -> TrainerHook:  # type: ignore[override]
@@ -361,7 +387,8 @@ class Transformer(Pipe[TrainerHook]):
         super().__init__(*(stage if isinstance(stage, Stage) else self._stage(stage) for stage in stages))
 
     def __call__(self, target: Any, /) -> TrainerHook:
-        hook = as_hook(target)
+        may_be_any = bool(self._stages) and self._stages[0].counts_calls
+        hook = AnyFunction(target) if may_be_any and _is_no_hook(target) else as_hook(target)
         counts = state.gate_states(handlers(hook))
         if isinstance(hook, Piped):
             return piped(hook._target, (*hook._stages, *self._stages), counts)
@@ -416,8 +443,25 @@ def as_hook(value: HookLike) -> TrainerHook:
 def as_hooks(values: Any) -> list[TrainerHook]:
     """One hook, or lists and registries of them, as a flat list."""
     if callable(values) or isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-        return [as_hook(values)]
+        hook = as_hook(values)
+        for part in contents(hook):
+            if isinstance(part, AnyFunction):
+                Hook(part.wrapped)  # which says why it is none
+        return [hook]
     return [hook for value in values for hook in as_hooks(value)]
+
+
+def _is_no_hook(value: Any) -> bool:
+    """Whether it is a function that takes neither one event nor nothing."""
+    is_function = callable(value) and not isinstance(value, type) and not signatures.lacks_parentheses(value)
+    return is_function and not _has_only_marked_methods(value) and not signatures.fits_a_hook(value)
+
+
+def _function_of(hook: TrainerHook) -> Callable[..., Any] | None:
+    """The user's own, if the hook only wraps that."""
+    if isinstance(hook, Hook) and type(hook) in (Hook, StaticHook, AnyFunction):
+        return None if isinstance(hook.wrapped, TrainerHook) else hook.wrapped
+    return None
 
 
 # From hooks to handlers
@@ -437,7 +481,8 @@ def handlers(hook: TrainerHook) -> list[Handler]:
         state=_state_of(hook),
     )
     if not isinstance(hook, Hook):
-        return [own, *marked_handlers(hook, name)]
+        companions = ungated(toolz.mapcat(handlers, hook._hook_companions))
+        return [own, *marked_handlers(hook, name), *(evolve(one, name=name) for one in companions)]
     only_wraps = type(hook).__call__ is Hook.__call__  # so it is passed by, and costs nothing
     if not _is_single(hook.wrapped):
         own = evolve(own, call=hook.wrapped) if only_wraps else own
@@ -460,6 +505,8 @@ def _routing_of(hook: TrainerHook) -> Routing:
         priorities=hook._hook_priorities,
         decides=hook.decides,
         changes_weights=_changes_weights(hook),
+        counts_epochs=hook.counts_epochs is True,
+        measures=hook._hook_measures,
     )
     if not isinstance(hook, Hook) or _is_single(hook.wrapped):
         return routing

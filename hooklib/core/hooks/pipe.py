@@ -23,6 +23,10 @@ class Head:
     """What stands on the left of a pipe, and so never on its right: a hook or a schedule."""
 
 
+class Question:
+    """What goes into `when`, and so never on the right of a hook's pipe: a condition."""
+
+
 class Pipe(ABC, Generic[T]):
     """A reusable transformer: stages that are applied from left to right."""
 
@@ -54,6 +58,8 @@ def as_pipe(kind: type[P], transformer: Callable[[Any], Any]) -> P:
         return transformer
     if isinstance(transformer, Pipe):
         raise TypeError(f"{transformer!r} does not fit here: hooks and schedules each have their own.")
+    if isinstance(transformer, Question):
+        raise TypeError(f"{transformer!r} is a condition, not a transformer. Write hook | when({transformer!r}).")
     if not callable(transformer) or isinstance(transformer, Head):
         raise TypeError(
             f"The right of a pipe must be a transformer, not {show(transformer)}. "
@@ -73,6 +79,7 @@ class Stage:
         apply: Gives the handler as this stage changes it, and then any handlers that the stage brings along.
         reaches_all: Whether it also applies to the handlers that gates do not reach.
         hook_class: The class of a pipe that ends in this stage, if it has one of its own.
+        counts_calls: Whether it also serves a function that is called with arguments of its own.
     """
 
     name: str
@@ -81,6 +88,7 @@ class Stage:
     apply: Callable[[Handler], list[Handler]]
     reaches_all: bool = False
     hook_class: type | None = None
+    counts_calls: bool = False
 
     def __repr__(self) -> str:
         if self.name == "transformer":

@@ -27,6 +27,11 @@ def accepts_once_bound(function: Callable[..., Any], count: int) -> bool:
     return accepts(function, count + 1 if is_method(function) else count)
 
 
+def fits_a_hook(function: Callable[..., Any]) -> bool:
+    """Whether it can be called with one event, or with nothing."""
+    return accepts_once_bound(function, 1) or accepts_once_bound(function, 0)
+
+
 def returns_none(function: Callable[..., Any]) -> bool:
     """Whether it is annotated `-> None`."""
     return getattr(function, "__annotations__", {}).get("return", ...) in (None, "None")

@@ -6,21 +6,25 @@ import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, overload
 
 from hooklib.core.errors import warn
 from hooklib.core.hooks import signatures
+from hooklib.core.hooks.hook import TrainerHook, Transformer
+from hooklib.core.hooks.pipe import Head, Pipe, Question
 from hooklib.core.hooks.state import StateTree
-from hooklib.core.text.reprs import name_of, show_call
+from hooklib.core.metric_names import in_split, look_up
+from hooklib.core.text.reprs import name_of, show, show_call
 
 Predicate = Callable[[Any], Any]
 
 
-class Condition(ABC):
+class Condition(Question, ABC):
     """A predicate that follows a metric. Subclass it, and define `__call__`.
 
     In `when`, it makes `MetricsReported` the trigger, and gives its reason to a directive that has none.
     Each `when` works on a `copy.copy` of its own. `metric_key` names the metric in the key of the hook's state.
+    Conditions combine with `&`, `|` and `~`, and every part sees every event.
 
     >>> class Diverged(Condition):
     ...     def __call__(self, event):
@@ -41,13 +45,49 @@ class Condition(ABC):
         """Why it held at the last call."""
         return ""
 
+    def had_a_value(self, event: Any) -> bool:
+        """Whether the last call, which was at `event`, had a new value to judge. If not, `~` does not hold either."""
+        row = getattr(event, "row", None)
+        if self.metric_key is None or row is None:
+            return True
+        return bool(look_up(self.metric_key, row) or in_split("val", self.metric_key, row))
+
+    def __and__(self, other: Predicate) -> Condition:
+        return Combined(all, [self, other], "&")
+
+    def __rand__(self, other: Predicate) -> Condition:
+        return Combined(all, [other, self], "&")
+
+    @overload
+    def __or__(self, other: Transformer) -> TrainerHook: ...
+    @overload
+    def __or__(self, other: Predicate) -> Condition: ...
+    def __or__(self, other: Any) -> Any:
+        if isinstance(other, Pipe):
+            return other(self)
+        if isinstance(other, Head):
+            raise TypeError(f"{other!r} is no condition. To gate a hook, write hook | when({self!r}).")
+        return Combined(any, [self, other], "|")
+
+    def __ror__(self, other: Any) -> Any:
+        raise TypeError(
+            f"{self!r} is a condition, not a transformer. Write {show(other)} | when({self!r}). "
+            "To combine it with a predicate, put the condition first."
+        )
+
+    def __invert__(self) -> Condition:
+        return Combined(_none, [self], "~")
+
 
 class Combined(Condition):
     """Several conditions or predicates. Each sees every event, whatever the others say."""
 
-    def __init__(self, combine: Callable[[Iterable[bool]], bool], parts: Iterable[Predicate]) -> None:
+    symbol = ""  # the operator that made it, if one did
+
+    def __init__(self, combine: Callable[[Iterable[bool]], bool], parts: Iterable[Predicate], symbol: str = "") -> None:
         self.combine = combine
-        self.name = f"{combine.__name__}_of"
+        self.symbol = symbol
+        self.name = symbol or f"{combine.__name__}_of"
         self.parts = list(map(own_copy, parts))
         if not self.parts:
             raise ValueError(f"{self.name} needs at least one condition.")
@@ -59,9 +99,17 @@ class Combined(Condition):
 
     def __call__(self, event: Any) -> bool:
         self._held = [bool(part(event)) for part in self.parts]
-        return self.combine(self._held)
+        return self.combine(self._held) and (self.symbol != "~" or self.had_a_value(event))
+
+    def had_a_value(self, event: Any) -> bool:
+        """One part is enough if it settles the answer, as a false one does for `&`."""
+        known = [not isinstance(part, Condition) or part.had_a_value(event) for part in self.parts]
+        answers = [held for held, is_known in zip(self._held, known, strict=True) if is_known]
+        return all(known) or (self.combine is not all) in answers
 
     def explain(self) -> str:
+        if self.symbol == "~":
+            return f"{show(self.parts[0])} does not hold"
         holding = [part for part, held in zip(self.parts, self._held, strict=True) if held]
         return " and ".join(filter(None, (part.explain() for part in holding if isinstance(part, Condition))))
 
@@ -79,10 +127,26 @@ class Combined(Condition):
         return StateTree(branches, self.name)
 
     def __copy__(self) -> Combined:
-        return Combined(self.combine, self.parts)
+        return Combined(self.combine, self.parts, self.symbol)
 
     def __repr__(self) -> str:
-        return show_call(self.name, *self.parts)
+        if not self.symbol:
+            return show_call(self.name, *self.parts)
+        words = [f"({part!r})" if self._binds_tighter_than(part) else show(part) for part in self.parts]
+        return f"~{words[0]}" if self.symbol == "~" else f" {self.symbol} ".join(words)
+
+    def _binds_tighter_than(self, part: Predicate) -> bool:
+        order = ["|", "&", "~", ""]
+        return isinstance(part, Combined) and order.index(part.symbol) < order.index(self.symbol)
+
+
+def _none(held: Iterable[bool]) -> bool:
+    return not any(held)
+
+
+def negation(condition: Predicate) -> Condition:
+    """`~condition`, which configs call "not"."""
+    return Combined(_none, [condition], "~")
 
 
 def own_copy(condition: Predicate) -> Predicate:

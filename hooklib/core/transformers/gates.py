@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from attrs import evolve
@@ -17,6 +18,7 @@ from hooklib.core.hooks.state import Memory
 from hooklib.core.text.reprs import given, show_call
 from hooklib.core.transformers import conditions
 from hooklib.core.transformers.conditions import Condition, Predicate
+from hooklib.core.transformers.counting import Counting
 
 __tracebackhide__ = True
 
@@ -67,7 +69,7 @@ def until(*, epoch: int | None = None, step: int | None = None) -> Transformer:
     return _window("until", given(epoch=epoch, step=step))
 
 
-def once() -> Transformer:
+def once() -> Counting:
     """Call the hook until the wrapped function has run once, whatever gates lie between.
 
     >>> first = print | hl.call_every(2) | once()
@@ -75,7 +77,7 @@ def once() -> Transformer:
     ...     first(number)
     2
     """
-    return Transformer(Stage("once", (), {}, lambda handler: [handler.behind(_Once(handler.gates))]))
+    return Counting(Stage("once", (), {}, lambda handler: [handler.behind(_Once(handler.gates))], counts_calls=True))
 
 
 def _window(name: str, limits: dict[str, int]) -> Transformer:
@@ -98,6 +100,11 @@ class _When(Gate):
 
     def opens(self, event: Any) -> bool:
         return bool(self._condition(event))
+
+    def in_place_of_epochs(self, needs: Sequence[Any]) -> str | None:
+        if any(getattr(part, "counts_epochs", False) for part in conditions.simple_parts(self._condition)):
+            return "Leave its epoch out, and add | after(step=...)."
+        return None
 
     def guard(self, call: Call) -> Call:
         guarded = super().guard(call)
@@ -132,6 +139,9 @@ class _Window(Gate):
 
     def may_open(self, event: TrainingEvent) -> bool:
         return self.opens(event)
+
+    def in_place_of_epochs(self, needs: Sequence[Any]) -> str | None:
+        return f"Write {self._name}(step=...)." if "epoch" in self._limits else None
 
 
 class _Once(Gate):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 from weakref import WeakSet
 
@@ -15,11 +15,12 @@ from hooklib.core import events as e
 from hooklib.core.dispatch.gate import Gate, opening_of
 from hooklib.core.dispatch.handler import Handler
 from hooklib.core.errors import warn
-from hooklib.core.hooks.hook import Piped, Transformer, handlers
+from hooklib.core.hooks.hook import Piped, handlers
 from hooklib.core.hooks.pipe import Stage
 from hooklib.core.hooks.state import Memory
 from hooklib.core.text.docs import also_takes
 from hooklib.core.text.reprs import given
+from hooklib.core.transformers.counting import Counting
 
 Unit = Literal["epoch", "step", "batch", "second", "call"]
 _TRIGGERS = {"step": e.OptimizerStepCompleted, "second": e.OptimizerStepCompleted, "batch": e.BatchCompleted}
@@ -81,12 +82,14 @@ class _Period:
 
     def stage(self) -> Stage:
         options = given(start=self.start or None, unit=self.unit, final=None if self.final else False)
-        return Stage("call_every", (self.interval,), options, self.apply, hook_class=CallEvery)
+        return Stage("call_every", (self.interval,), options, self.apply, hook_class=CallEvery, counts_calls=True)
 
 
 @also_takes(_ARGUMENTS)
-def call_every(interval: float, start: float = 0, *, unit: Unit | None = None, final: bool = True) -> Transformer:
+def call_every(interval: float, start: float = 0, *, unit: Unit | None = None, final: bool = True) -> Counting:
     """Call the hook when the count `n` has `n >= start` and `(n - start) % interval == 0`.
+
+    It also decorates a function of any signature, whose calls it counts. While it is shut, that gives None.
 
     >>> log = call_every(2)(print)
     >>> for loss in [0.9, 0.8, 0.7, 0.6]:
@@ -94,7 +97,7 @@ def call_every(interval: float, start: float = 0, *, unit: Unit | None = None, f
     0.8
     0.6
     """
-    return Transformer(_Period(interval, start, unit, final).stage())
+    return Counting(_Period(interval, start, unit, final).stage())
 
 
 def _setting(name: str) -> Any:
@@ -191,6 +194,12 @@ class _Counter(_Periodic):
     def may_open(self, event: e.TrainingEvent) -> bool:
         counter = self._counter(event)
         return counter is None or self.period.is_due(getattr(event.identity, counter))
+
+    def in_place_of_epochs(self, needs: Sequence[Any]) -> str | None:
+        own = [_SCOPE_COUNTERS.get(need) if isinstance(need, str) else _counter_of(need) for need in needs]
+        if self.period.unit == "epoch" or (self.period.unit is None and "epoch" in own):
+            return f"Write call_every({self.period.interval}, unit='call'), or count updates with unit='step'."
+        return None
 
     def _counter(self, event: Any) -> str | None:
         unit = self.period.unit

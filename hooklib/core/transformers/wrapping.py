@@ -8,6 +8,7 @@ from typing import Any
 
 from attrs import evolve
 
+from hooklib.core.access import ON_ONE_RANK
 from hooklib.core.dispatch.calling import whereabouts
 from hooklib.core.dispatch.handler import Handler
 from hooklib.core.errors import warn
@@ -28,7 +29,13 @@ def rank_zero_only() -> Transformer:
 
     def apply(handler: Handler) -> list[Handler]:
         def call(event: Any) -> Any:
-            return handler.call(event) if _rank(event) == 0 else None
+            if _rank(event) != 0:
+                return None
+            token = ON_ONE_RANK.set(True)
+            try:
+                return handler.call(event)
+            finally:
+                ON_ONE_RANK.reset(token)
 
         return [evolve(handler, call=call).rerouted(rank_zero_only=True)]
 

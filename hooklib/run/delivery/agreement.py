@@ -25,6 +25,7 @@ class Agreement:
     """Dispatches on every rank, then gives all ranks the same verdicts, or the same error."""
 
     def __init__(self, ranks: Ranks, clock: Callable[[], float]) -> None:
+        self.anyone_measures = False
         self._ranks = ranks
         self._own_clock = clock
         self._seconds = 0.0
@@ -37,7 +38,9 @@ class Agreement:
     def padding(self, handlers: list[Handler]) -> list[Handler]:
         """If the ranks have different hooks, an idle one that makes all of them meet at the same events."""
         own = [(handler.source, list(filter(handler.listens_to, EVENTS))) for handler in handlers]
-        everyone = self._ranks.gather(own)
+        measures = any(handler.routing.measures for handler in handlers)
+        everyone, measuring = zip(*self._ranks.gather((own, measures)), strict=True)
+        self.anyone_measures = any(measuring)
         self._common = set.intersection(*({source for source, _ in other} for other in everyone))
         if all(other == own for other in everyone):
             return []

@@ -11,6 +11,7 @@ from hooklib.core import events as e
 from hooklib.core.access import StepIdentity, TrainingAccess
 from hooklib.core.directives import ACTIONS, actions_on
 from hooklib.core.dispatch.handler import Handler, Need, Trigger, title
+from hooklib.core.metric_names import is_among
 from hooklib.run.rates.optimizers import Optimizers
 
 Lacks = Mapping[object, str]  # by event, role or directive field: why a loop cannot offer it, and what to do
@@ -33,6 +34,8 @@ class Host:
     obeys: Mapping[str, Trigger] = field(factory=dict)  # directives about batches, each with the events it can follow
     lacks: Lacks = field(factory=dict)
     advice: str = ""  # for any other event
+    clips_first: bool = False  # before the optimizer events
+    reports: tuple[str, ...] = ()  # metrics that it is known to report by itself
     schedule_per_step: bool = False
 
     def can_send(self, need: Need) -> bool:
@@ -58,7 +61,9 @@ class Host:
         """Whether the handler will run here. One that could never do its work is an error, unless it is optional."""
         needs = handler.needs
         missing = [need for need in needs if not self.can_send(need)]
-        if missing and not handler.routing.optional:
+        measures = handler.routing.measures
+        is_reported = bool(measures) and all(is_among(name, self.reports) for name in measures)
+        if missing and not handler.routing.optional and not is_reported:
             why = self.lacks.get(missing[0], self.advice).replace("EVENT", title(missing[0]))
             raise ValueError(f"{handler.name} needs {title(missing[0])}, which {self.name} never sends: {why}.")
         if len(missing) == len(needs):
@@ -88,6 +93,8 @@ class Host:
                 f"Trigger it no later than {in_time[-1].__name__}, as in hook | on({in_time[-1].__name__})."
             )
         why = self.lacks.get(action)
+        if action == "disable_gradient_clipping" and self.clips_first:
+            why = why or "it clips first"
         if why is None and ACTIONS[action].kind == "batches" and not issubclass(kind, self.obeys.get(action, ())):
             why = f"it has no say over the batches at {kind.__name__}"
         if why is not None:

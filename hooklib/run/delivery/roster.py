@@ -94,6 +94,7 @@ class Roster:
         earlier = self._admitted
         self._admitted = {handler: earlier.get(handler) or self._as_it_runs(handler) for handler in admitted}
         self._sender.table.fill([*self._admitted.values(), *self._padding])
+        self._sender.expect(self._state.metrics.expected)  # with the names of the measures
         if self.status is Status.RUNNING:
             self._captures.watch(_captured(admitted))
             self._set_up_late([self._admitted[handler] for handler in admitted if handler not in earlier])

@@ -6,16 +6,16 @@ import functools
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import MappingProxyType
 from typing import Any, TypeVar
+
+from attrs import evolve
 
 from hooklib.backend.ranks import Ranks
 from hooklib.core import events as e
-from hooklib.core.access import StepIdentity, TrainingAccess
+from hooklib.core.access import ON_ONE_RANK, StepIdentity, TrainingAccess
 from hooklib.core.dispatch.calling import Route, Verdict, collect, dispatch
 from hooklib.core.dispatch.table import Table
-from hooklib.core.metric_names import in_split, is_validation, read, set_of
-from hooklib.core.metrics import ExpectedMetrics, as_number
+from hooklib.core.metrics import ExpectedMetrics
 from hooklib.run.delivery.agreement import Agreement
 from hooklib.run.delivery.applying import apply
 from hooklib.run.delivery.host import Host
@@ -49,11 +49,16 @@ class Sender:
         self._dispatch: Dispatch = self.agreement.dispatch if self.agreement else dispatch
         self.unfinished = Unfinished(self._dispatch)
         self.repeats = Repeats()
-        self._unannounced: tuple[Mapping[str, float], Mapping[str, float], bool] | None = None  # the last row
         self.use_host(host)
         self.update_access(
             clock=self.agreement.clock if self.agreement else state.clock,
             validating=functools.partial(_validating, weakref.ref(self)),
+            step_clock=state.step_clock,
+            gather=functools.partial(_gather, ranks),
+            groups=optimizers.select,
+            clips_first=host.clips_first,
+            host_reports=host.reports,
+            record=state.measured.record,
         )
 
     def use_host(self, host: Host) -> None:
@@ -140,40 +145,10 @@ class Sender:
     def forget_unfinished(self) -> None:
         self.unfinished.forget()
         self.repeats.forget()
-        self._unannounced = None
-
-    # Rows
 
     def expect(self, expected: ExpectedMetrics) -> None:
-        self._state.expect(expected)
+        self._state.expect(evolve(expected, measured=self.table.measured_names))
         self.update_access()
-
-    def add_row(self, values: Mapping[str, float], mid_epoch: bool) -> None:
-        rates = self._optimizers.columns(since_update=self._state.position.epoch_has_update)
-        self._state.add_row(values, rates, mid_epoch)
-        self.update_access()
-        self._unannounced = (values, rates, mid_epoch)
-        loop_sends_it = e.ValidationCompleted in self.host.sends
-        if self.wants[e.ValidationCompleted] and not loop_sends_it and any(map(is_validation, values)):
-            self.send(e.ValidationCompleted, **_losses(values))
-        self._announce(values, rates, mid_epoch)
-
-    def finish_row(self) -> None:
-        """Send those events of the last row that an error has kept from hooks."""
-        if self._unannounced and self.unfinished.among(e.ValidationCompleted):
-            self.send(e.ValidationCompleted, **_losses(self._unannounced[0]))
-        if self._unannounced:
-            self._announce(*self._unannounced)
-
-    def _announce(self, values: Mapping[str, float], rates: Mapping[str, float], mid_epoch: bool) -> None:
-        shown: Mapping[str, float] = MappingProxyType(values)
-        left = shown
-        if self.wants[e.MetricsReported]:
-            left = self.send(e.MetricsReported, row=shown, mid_epoch=mid_epoch).row
-        self._unannounced = None
-        if left is not shown:
-            self._state.amend_row({name: as_number(name, value) for name, value in left.items()}, rates)
-            self.update_access()
 
     # Scopes
 
@@ -185,6 +160,8 @@ class Sender:
 
     def open_scope(self, scope: e.Scope) -> None:
         self._scopes.open(scope)
+        if scope == "validation":
+            self._scopes.enter(scope, [self._state.step_clock.paused(self.access.device)])
         self.enter_contexts(scope, self.table.contexts[scope])
 
     def enter_contexts(self, scope: e.Scope, route: Route) -> None:
@@ -230,17 +207,11 @@ class Sender:
         self.close_scope(scope)
 
 
+def _gather(ranks: Ranks, value: Any) -> list[Any]:
+    return [value] if ON_ONE_RANK.get() else ranks.gather(value)
+
+
 def _validating(reference: weakref.ref[Sender]) -> AbstractContextManager[None]:
     """Held weakly, since the sender holds the access, and a cycle would keep the model alive."""
     sender = reference()
     return nullcontext() if sender is None or sender.is_open("validation") else sender.scope("validation")
-
-
-def _losses(values: Mapping[str, float]) -> dict[str, Any]:
-    """The payload of `ValidationCompleted`, from a row."""
-    overall = in_split("val", "loss", values)
-    losses = [name for name in values if is_validation(name) and read(name).words[-1:] == ("loss",)]
-    by_set = {set_of(name): values[name] for name in losses if read(name).words != ("loss",)}
-    if overall:
-        return {"total_loss": values[overall], "target_losses": by_set}
-    return {"total_loss": sum(by_set.values()) if by_set else None, "target_losses": by_set}

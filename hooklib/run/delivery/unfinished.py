@@ -78,13 +78,18 @@ class Unfinished:
 
 def _stand_in(handler: Handler, delivery: _Delivery) -> Handler:
     if handler is delivery.failed:
-        return evolve(handler, call=functools.partial(_try_again, handler, delivery.identity))
+        return tried_again(handler, delivery.identity)
     if handler not in delivery.decided:
         return handler
     directives = delivery.decided[handler]
     if delivery.event is None:
         return evolve(handler, call=lambda event: handler.call(event) or directives)
     return evolve(handler, call=lambda event: directives, gates=())
+
+
+def tried_again(handler: Handler, identity: StepIdentity) -> Handler:
+    """The handler that raised at this moment, for its second and last call there."""
+    return evolve(handler, call=functools.partial(_try_again, handler, identity))
 
 
 def _try_again(handler: Handler, identity: StepIdentity, event: Any) -> Any:

@@ -71,11 +71,24 @@ class History:
         """The values that were reported under this name."""
         if not isinstance(name, str):
             raise TypeError(f"A history is indexed by name, as in history['val_loss']. For a row, use .rows[{name!r}].")
+        found = self._column(name)
+        return [row[found] for row in self.rows if found in row]
+
+    def curve(self, metric: str, *, by: str = "step") -> tuple[list[Any], list[Any]]:
+        """The steps of the rows that have `metric`, and its values there. With `by="epoch"`, their epochs.
+
+        Any other column will do for `by`, such as the `seconds` of `Throughput`.
+        """
+        names = [self._column(by), self._column(metric)]
+        rows = [row for row in self.rows if all(name in row for name in names)]
+        return [row[names[0]] for row in rows], [row[names[1]] for row in rows]
+
+    def _column(self, name: str) -> str:
         columns = self.columns
         found = look_up(name, columns)
         if found is None:
             raise not_reported("The history is asked for", name, columns)
-        return [row[found] for row in self.rows if found in row]
+        return found
 
     def __contains__(self, name: object) -> bool:
         return look_up(str(name), self.columns) is not None

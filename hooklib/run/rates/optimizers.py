@@ -53,6 +53,10 @@ class Optimizers:
             for index, group in enumerate(rates.optimizer.param_groups)
         ]
 
+    def select(self, wanted: str) -> list[Group]:
+        groups = self.groups()
+        return [groups[index][1] for index in param_groups.select([key for key, _ in groups], wanted)]
+
     def note_given_groups(self) -> None:
         self._given_groups |= {_members(group) for _, group in self.groups()} - self._own_groups
 

@@ -17,7 +17,7 @@ from hooklib.core import checks
 from hooklib.run.saving.saver import Location, Saver
 from hooklib.run.saving.snapshot import Snapshot
 
-_BY_RANK = ("random", "loop")
+_BY_RANK = ("random", "loop", "measured")
 
 
 class FolderSaver(Saver):
@@ -72,4 +72,5 @@ def read(path: Path, model: Any, ranks: Ranks) -> Snapshot:
         return checkpoint
     share = checkpoint["ranks"][ranks.rank]
     hooks = checkpoint["hooks"] | share["hooks"]
-    return checkpoint | {key: share[key] for key in _BY_RANK} | {"hooks": {key: hooks[key] for key in share["keys"]}}
+    own = {key: share[key] for key in _BY_RANK if key in share}
+    return checkpoint | own | {"hooks": {key: hooks[key] for key in share["keys"]}}

@@ -84,10 +84,11 @@ class Checkpoints:
     def _write(self, tag: str | None) -> Location | None:
         position = self._state.position
         path = self.saver.next_path(tag, position.epoch, position.step)
-        if path and self._announced != (path, self._moment()):
-            self._sender.send(CheckpointSaving, path=path)
-            self._announced = (path, self._moment())
-        self.saver.write(tag, path, self._snapshot)
+        with self._state.step_clock.paused(self._sender.access.device):
+            if path and self._announced != (path, self._moment()):
+                self._sender.send(CheckpointSaving, path=path)
+                self._announced = (path, self._moment())
+            self.saver.write(tag, path, self._snapshot)
         self._announced = None
         if tag is None:
             self.note_saved()

@@ -54,6 +54,7 @@ class Snapshots:
             "rates": self._optimizers.state_dict(),
             "history": dump_history(state.history),
             "repeats": dict(state.journal.repeats),
+            "measured": state.measured.state_dict(),
             "switches": training_state.switches(self._model),
             "averaged": dict(self._sender.access.averaged_weights),
         }
@@ -102,6 +103,7 @@ class Snapshots:
             snapshot["repeats"],
             snapshot["seconds"],
         )
+        self._state.measured.load_state_dict(snapshot.get("measured", {}))
         sender.update_access()
         changes = sender.inform(RunResumed, sender.wants[RunResumed]).schedule_changes
         in_order = [change for _, change in sorted(changes, key=lambda pair: pair[0])]

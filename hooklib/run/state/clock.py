@@ -5,7 +5,11 @@ from __future__ import annotations
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+
+from hooklib.backend.wrappers import wait_for
 
 
 class _Notebook:
@@ -61,3 +65,31 @@ class Stopwatch:
 
     def _now(self) -> float:
         return time.monotonic() - (_NOTEBOOK.idle_seconds if self._rests_with_notebook else 0.0)
+
+
+class StepClock:
+    """The run's clock, less the time in which it was paused."""
+
+    def __init__(self, clock: Stopwatch) -> None:
+        self._clock = clock
+        self._paused_seconds = 0.0
+        self._paused_at = 0.0
+        self._pauses = 0
+
+    def __call__(self) -> float:
+        return (self._paused_at if self._pauses else self._clock()) - self._paused_seconds
+
+    @contextmanager
+    def paused(self, device: Any) -> Iterator[None]:
+        """What the device has been given counts where it was given."""
+        wait_for(device)
+        if not self._pauses:
+            self._paused_at = self._clock()
+        self._pauses += 1
+        try:
+            yield
+            wait_for(device)
+        finally:
+            self._pauses -= 1
+            if not self._pauses:
+                self._paused_seconds += self._clock() - self._paused_at

@@ -8,11 +8,13 @@ from typing import Any
 
 from attrs import evolve, fields
 
+from hooklib.backend.ranks import Ranks
 from hooklib.core.metric_names import is_bookkeeping
 from hooklib.core.metrics import ExpectedMetrics, Metrics
 from hooklib.run.history.history import History
 from hooklib.run.history.journal import Journal
-from hooklib.run.state.clock import Stopwatch
+from hooklib.run.state.clock import StepClock, Stopwatch
+from hooklib.run.state.measured import Measured
 from hooklib.run.state.orders import Orders
 from hooklib.run.state.position import Position
 
@@ -20,7 +22,7 @@ from hooklib.run.state.position import Position
 class RunState:
     """`position`, `orders` and `history` stay the same objects throughout, so the loop and the user may hold them."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: Ranks) -> None:
         self.id = os.urandom(8).hex()
         self.position = Position()
         self.orders = Orders()
@@ -28,6 +30,8 @@ class RunState:
         self.journal = Journal(self.history.decisions)
         self.metrics = Metrics()
         self.clock = Stopwatch()
+        self.step_clock = StepClock(self.clock)
+        self.measured = Measured(ranks)
 
     @property
     def stopped(self) -> bool:

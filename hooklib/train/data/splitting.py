@@ -40,6 +40,23 @@ class Splitter:
         sample = [len(data), *(data[i] for i in {0, len(data) // 2, len(data) - 1} if data)]
         return list(data)[self.ranks.rank :: self.ranks.size] if self.splits(sample, "batches") else data
 
+    def share_of_batches(self, data: Any) -> Any:
+        """Like a validation share, but the ranks are dealt whole batches in turn, so that their order is known."""
+        if self.ranks.size == 1 or not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
+            return self.share_of(data, None)
+        if data.batch_size is None:
+            return self.share_of(data, None)
+        splitter = self
+        batches: Any = data.batch_sampler
+        if isinstance(data.sampler, DistributedSampler):
+            splitter = Splitter(self.ranks, wanted=True)
+            dataset: Any = data.dataset
+            batches = BatchSampler(range(len(dataset)), data.batch_size, drop_last=False)
+        whole = copy.copy(data)
+        vars(whole).update(batch_sampler=batches, batch_size=None, _iterator=None)
+        share = splitter.share_of(whole, None)
+        return data if share is whole else share
+
     def splits(self, sample: Any, what: str) -> bool:
         """Whether to split the data that this sample is from."""
         if self.wanted is not None:
@@ -158,14 +175,15 @@ class _Stream:
     def __init__(self, source: Any, splitter: Splitter) -> None:
         self.source = source
         self.splitter = splitter
+        self.is_dealt = False
 
     def __iter__(self) -> Iterator[Any]:
         iterator = iter(self.source)
         first = list(itertools.islice(iterator, 1))
         batches = itertools.chain(first, iterator)
         ranks = self.splitter.ranks
-        is_shared = self.splitter.splits(first, "first batches")
-        return itertools.islice(batches, ranks.rank, None, ranks.size) if is_shared else batches
+        self.is_dealt = self.splitter.splits(first, "first batches")
+        return itertools.islice(batches, ranks.rank, None, ranks.size) if self.is_dealt else batches
 
 
 def _on_the_global_stream(sampler: Any) -> Any:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -36,6 +37,15 @@ class SideModules:
         for (part, name), value in state.items():
             if part in self._parts and hasattr(self._parts[part], name):
                 setattr(self._parts[part], name, value.to(self._device))
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """A context after which their buffers are as they were."""
+        before = {key: buffer.clone() for key, buffer in self._buffers().items()}
+        try:
+            yield
+        finally:
+            self.load_state_dict(before)
 
     def _buffers(self) -> dict[tuple[str, str], Tensor]:
         parts = self._parts.items()

@@ -19,6 +19,7 @@ from hooklib.core.text.reprs import name_of
 from hooklib.run.state.means import Mean, reduce_means
 from hooklib.train.scoring.means import Means
 from hooklib.train.scoring.objective import Extras, reported
+from hooklib.train.scoring.whole import DatasetMetric, joined, on_host
 
 __tracebackhide__ = True
 
@@ -40,7 +41,7 @@ def named_metrics(metrics: Any) -> dict[str, Any]:
             raise ValueError(f"A metric cannot be named {name!r} here. Give each a name of its own.")
         if isinstance(metric, type):
             raise TypeError(f"The metric {name!r} is a class. Call it: {metric.__name__}(...).")
-        if not _accumulates(metric):
+        if _is_a_function(metric):
             signatures.expect(metric, 2, f"The metric {name!r}", "f(outputs, targets)")
         named[name] = metric
     return named
@@ -48,7 +49,12 @@ def named_metrics(metrics: Any) -> dict[str, Any]:
 
 def metric_functions(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """Those that give a value for each batch."""
-    return {name: metric for name, metric in metrics.items() if not _accumulates(metric)}
+    return {name: metric for name, metric in metrics.items() if _is_a_function(metric)}
+
+
+def batch_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that training has too."""
+    return {name: metric for name, metric in metrics.items() if not isinstance(metric, DatasetMetric)}
 
 
 class Scores:
@@ -62,6 +68,8 @@ class Scores:
             metric.reset()
             if hasattr(metric, "to"):
                 metric.to(device)
+        self._of_the_whole = {name: one.function for name, one in metrics.items() if isinstance(one, DatasetMetric)}
+        self._kept: list[tuple[Any, Any]] = []  # for those, each batch's outputs and targets
         self.has_metrics = bool(metrics)
 
     @torch.no_grad()
@@ -78,6 +86,8 @@ class Scores:
 
     def update_objects(self, outputs: Any, targets: Any, extras: Extras | None) -> None:
         """They get copies, since some keep what they are given."""
+        if self._of_the_whole:
+            self._kept.append(on_host(_arguments(outputs, targets, extras)))
         if self._objects:
             with torch.no_grad():
                 arguments = [_copied(one) for one in _arguments(outputs, targets, extras)]
@@ -92,7 +102,15 @@ class Scores:
             for metric in self._objects.values():
                 metric.reset()
             values |= reduce_means(self._ranks, {n: Mean(as_number(prefix + n, v)) for n, v in computed.items()})
+        if values and self._of_the_whole:
+            kept = [pair for own in self._ranks.gather(self._kept) for pair in own]
+            values |= self._ranks.on_first(lambda: self._on_the_whole(kept, prefix))
         return {prefix + name: value for name, value in values.items()}
+
+    def _on_the_whole(self, kept: list[tuple[Any, Any]], prefix: str) -> dict[str, float]:
+        outputs, targets = joined(kept)
+        results = _flattened({name: function(outputs, targets) for name, function in self._of_the_whole.items()})
+        return {name: as_number(prefix + name, value) for name, value in results.items()}
 
     def names(self, prefix: str) -> list[str]:
         """What the metric objects' values will be called, which only computing them tells."""
@@ -100,11 +118,7 @@ class Scores:
             return [prefix + name for name in self._computed()]
 
     def _computed(self) -> dict[str, Any]:
-        computed: dict[str, Any] = {}
-        for name, metric in self._objects.items():
-            result = metric.compute()
-            computed |= {f"{name}_{k}": v for k, v in result.items()} if isinstance(result, Mapping) else {name: result}
-        return computed
+        return _flattened({name: metric.compute() for name, metric in self._objects.items()})
 
     def state_dict(self) -> dict[str, Any]:
         objects = {
@@ -120,6 +134,17 @@ class Scores:
                 for key, value in saved.items():
                     setattr(part, key, trees.tree_map(lambda tensor: tensor.to(self._device), value))
                 part._update_count = 1  # or it would warn that nothing was added
+
+
+def _flattened(results: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, result in results.items():
+        flat |= {f"{name}_{key}": one for key, one in result.items()} if isinstance(result, Mapping) else {name: result}
+    return flat
+
+
+def _is_a_function(metric: Any) -> bool:
+    return not _accumulates(metric) and not isinstance(metric, DatasetMetric)
 
 
 def _accumulates(metric: Any) -> bool:

@@ -62,21 +62,26 @@ class Evaluator:
         self, sets: Mapping[str, Any], between_batches: Callable[[], None] = lambda: None, limit: int | None = None
     ) -> dict[str, float]:
         values: dict[str, float] = {}
+        with self.evaluating():
+            for prefix, data in sets.items():
+                scores = Scores(self.metrics, self.device, self.ranks)
+                with self.unmoved(data):
+                    for batch in self.in_step(itertools.islice(data, limit), self.forward):
+                        between_batches()
+                        self._score(batch, scores)
+                values |= scores.take(prefix)
+                if f"{prefix}loss" not in values:
+                    raise no_batches("The validation data")
+        return values
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
         with randomness.preserved_randomness(self.device), weights.preserved_modes(self.model), torch.no_grad():
             self.model.eval()
             try:
-                for prefix, data in sets.items():
-                    scores = Scores(self.metrics, self.device, self.ranks)
-                    with self._unmoved(data):
-                        for batch in self._in_step(itertools.islice(data, limit)):
-                            between_batches()
-                            self._score(batch, scores)
-                    values |= scores.take(prefix)
-                    if f"{prefix}loss" not in values:
-                        raise no_batches("The validation data")
+                yield
             finally:
                 reshard(self.model)
-        return values
 
     def forward(self, batch: Any) -> tuple[Any, ...]:
         """The batch on the device, its targets, the outputs, the loss and the mapping that came with it."""
@@ -88,7 +93,7 @@ class Evaluator:
             return batch, targets, outputs, *objective.loss(outputs, returned, batch, targets)
 
     @contextmanager
-    def _unmoved(self, data: Any) -> Iterator[None]:
+    def unmoved(self, data: Any) -> Iterator[None]:
         """A pass in here is the same whichever came before it, and leaves the training data where it is."""
         with ExitStack() as stack:
             stack.enter_context(loaders.preserved_generators(self._training_data))
@@ -109,7 +114,7 @@ class Evaluator:
         if len(scores.means["loss"].values) >= FOLD_AT:
             scores.means.fold()
 
-    def _in_step(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def in_step(self, batches: Iterator[Any], forward: Callable[[Any], Any]) -> Iterator[Any]:
         """A sharded model needs every rank in every pass, so one that has run out repeats a batch uncounted."""
         if self.ranks.size == 1 or not sharded_modules(self.model):
             yield from batches
@@ -121,5 +126,5 @@ class Evaluator:
         while self.ranks.maximum(bool(pending))[0]:
             yield from pending
             if not pending:
-                self.forward(filler[0])
+                forward(filler[0])
             pending = list(itertools.islice(batches, 1))
