@@ -14,6 +14,7 @@ import hooklib as hl
 
 sys.path[:0] = [str(Path(__file__).parent / folder) for folder in ("tests", "tests/adapters")]
 os.environ.setdefault("MPLBACKEND", "agg")
+os.environ["KERAS_BACKEND"] = "torch"
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 with contextlib.suppress(ImportError):  # the CUDA tests run without it

@@ -211,7 +211,9 @@ class Job:
         self.hooks.insert(draw.randint(0, len(self.hooks)), hl.Hook(breaker, "breaker") | hl.on(hl.TrainingEvent))
         model = mlp(dropout=draw.choice([0, 0.2]), norm=draw.random() < 0.4)
         optimizer = draw.choice([functools.partial(torch.optim.SGD, momentum=0.9), torch.optim.AdamW])
-        optimizer = optimizer(model.parameters(), lr=0.05)
+        parts = [model[:4], model[4]] if draw.random() < 0.2 else [model]
+        optimizers = [optimizer(part.parameters(), lr=0.05) for part in parts]
+        schedulers = [SCHEDULES[schedule](one) for one in optimizers]
         self.options = {
             "schedule_unit": draw.choice(["epoch", "step"]),
             "precision": draw.choice(["fp32", "fp32", "bf16", "fp16"]),
@@ -221,10 +223,10 @@ class Job:
         }
         self.trainer = hl.Trainer(
             model,
-            optimizer,
+            optimizers if len(parts) > 1 else optimizers[0],
             cross_entropy,
             hooks=self.hooks,
-            scheduler=SCHEDULES[schedule](optimizer),
+            scheduler=schedulers if len(parts) > 1 else schedulers[0],
             device="cpu",
             checkpoint_dir=folder,
             progress=False,

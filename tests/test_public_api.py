@@ -14,14 +14,18 @@ from pathlib import Path
 import pytest
 
 import hooklib as hl
+import hooklib.adapters
 from hooklib.core.text.reprs import show
 
 FIXTURES = Path(__file__).parent / "fixtures"
+HOSTS = ("lightning", "transformers", "ignite", "optuna", "keras", "skorch")
+os.environ["KERAS_BACKEND"] = "torch"
 MODULES = [
     "hooklib",
     "hooklib.schedules",
     "hooklib.tensors",
-    *(f"hooklib.adapters.{host}" for host in ("lightning", "transformers", "ignite", "optuna")),
+    "hooklib.adapters",
+    *(f"hooklib.adapters.{host}" for host in HOSTS),
 ]
 
 
@@ -109,16 +113,18 @@ BUILT_IN_HOOKS = [
     *PACKAGE.glob("algorithms/*.py"),
     *PACKAGE.glob("monitors/*.py"),
     *PACKAGE.glob("reporting/*.py"),
-    PACKAGE / "adapters" / "optuna.py",
+    *(PACKAGE / "adapters" / f"{host}.py" for host in HOSTS),
 ]
 # Checks, names and wording, and one another:
-SHARED = r"hooklib\.(core\.(checks|errors|metrics|metric_names|text)|algorithms|monitors|reporting)\b"
+SHARED = (
+    r"hooklib\.(core\.(checks|errors|metrics|metric_names|text)|algorithms|monitors|reporting|adapters\.kept_folders)\b"
+)
 INHERITED = [*dir(hl.TrainerHook), *hl.TrainerHook.__annotations__]
 
 
 def back_doors(source):
     """The imports from hooklib, and the private attributes of other objects, that a user's hook could not use."""
-    public = [getattr(hl, name) for name in hl.__all__]
+    public = [getattr(module, name) for module in (hl, hl.adapters) for name in module.__all__]
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names if alias.name.startswith("hooklib."))

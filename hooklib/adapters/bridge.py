@@ -2,49 +2,85 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from attrs import evolve
 
+from hooklib.adapters.host import Host, Rate, RateHolder, as_the_run_sees_it
 from hooklib.backend.ranks import current_ranks
 from hooklib.core import checks
 from hooklib.core.errors import warn
-from hooklib.core.events import BatchCompleted
+from hooklib.core.events import BatchCompleted, OptimizerStepCompleted
 from hooklib.core.hooks.hook import HookLike
 from hooklib.core.metric_names import is_bookkeeping
 from hooklib.core.metrics import ExpectedMetrics
-from hooklib.run.delivery.host import Host, Lacks
+from hooklib.core.registry import as_registry
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.rates.optimizers import Optimizers
 from hooklib.run.run import Run
-from hooklib.run.saving.saver import Location, Saver
+from hooklib.run.saving.saver import Saver
 from hooklib.run.state.means import Mean, reduce_means
 
-__all__ = ["ADVICE", "STATE_KEY", "Bridge", "HasRun", "Host", "Lacks", "Location", "Saver"]
-STATE_KEY = "hooklib"
-ADVICE = "it keeps the step to itself. Use hooklib.Trainer for this hook"
+__all__ = ["Bridge", "HasRun", "Saver"]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _with_the_rate(verb: Callable[Concatenate[Bridge, P], R]) -> Callable[Concatenate[Bridge, P], R]:
+    """Hooks may run in this verb. So a `Rate` is read from the host before it, and written after it."""
+
+    @functools.wraps(verb)
+    def in_step(self: Bridge, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self._holder is None:
+            return verb(self, *args, **kwargs)
+        self._holder.pull()
+        try:
+            return verb(self, *args, **kwargs)
+        finally:
+            self._holder.push()
+
+    return in_step
 
 
 class Bridge:
-    """Values are held until their row is complete, and travel in a checkpoint that is written meanwhile.
+    """A run of hooks in a host, whose callbacks an adapter turns into these verbs.
+
+    The least is `begin`, then `start_epoch`, `hold` and `end_epoch` for each epoch, and `finish`.
 
     Args:
+        hooks: A list of hooks, or a `HookRegistry`.
         host: What the host sends and obeys.
-        saver: How it writes a checkpoint.
-        validates: Whether validation values are to come.
+        saver: How it writes a checkpoint, if it obeys "save_tags".
+        validates: Whether values are to come through `close_validation`, so that monitors wait for those.
+        model: The model, for hooks that need it.
+        optimizer: A torch optimizer or a dict of them, whose `step` then sends the update events. Or else a `Rate`.
+        scheduler: A torch scheduler that the host steps, or a pure schedule, which the run steps.
+        schedule_unit: Whether a pure schedule moves with each "epoch" or each "step".
         foreign: The names of the optimizers whose rates the host moves, although no `scheduler` is given for them.
+        scaler: The host's `GradScaler`, if it has one.
         writes_lr: Whether the host sets the rates itself in some other way.
+
+    >>> bridge = Bridge([hl.EarlyStopping(patience=1)], Host("my framework"))
+    >>> bridge.begin()
+    >>> for epoch in (1, 2):
+    ...     bridge.start_epoch(epoch)
+    ...     bridge.hold({"loss": 1.0})
+    ...     bridge.end_epoch()
+    >>> bridge.should_stop
+    True
     """
 
     def __init__(
         self,
         hooks: HookLike,
         host: Host,
-        saver: Saver,
         *,
-        validates: bool,
+        saver: Saver | None = None,
+        validates: bool = False,
         model: Any = None,
         optimizer: Any = None,
         scheduler: Any = None,
@@ -53,8 +89,15 @@ class Bridge:
         scaler: Any = None,
         writes_lr: bool = False,
     ) -> None:
+        seen = as_the_run_sees_it(host, optimizer, can_save=saver is not None)
+        self._holder = None
+        if isinstance(optimizer, Rate):
+            writes_lr = writes_lr or optimizer.set is None
+            optimizer = self._holder = RateHolder(optimizer, OptimizerStepCompleted in host.sends)
         optimizers = Optimizers(optimizer, scheduler, schedule_unit, hosted=True, foreign=foreign, writes_lr=writes_lr)
-        self._run = Lifecycle(hooks, host, optimizers, current_ranks(), model=model, scaler=scaler, saver=saver)
+        self._run = Lifecycle(hooks, seen, optimizers, current_ranks(), model=model, scaler=scaler, saver=saver)
+        self._updates = self._run.updates(list(optimizers)) if self._holder else None
+        self._is_blocked = False
         self._run.sender.expect(ExpectedMetrics(awaits_validation=validates))
         self._position = self._run.state.position
         self._validates = validates
@@ -66,10 +109,12 @@ class Bridge:
 
     @property
     def is_running(self) -> bool:
+        """Whether the run has begun, and has not finished."""
         return self._run.is_running
 
     @property
     def in_epoch(self) -> bool:
+        """Whether an epoch has started, and has not ended."""
         return self.is_running and self._position.in_epoch
 
     @property
@@ -79,10 +124,12 @@ class Bridge:
 
     @property
     def should_stop(self) -> bool:
+        """Whether a hook has said stop."""
         return self._run.state.stopped
 
     @property
     def should_end_epoch(self) -> bool:
+        """Whether a hook has asked to leave out the rest of the epoch."""
         return self._run.state.orders.end_epoch
 
     @property
@@ -92,17 +139,25 @@ class Bridge:
 
     @property
     def attempted_updates(self) -> int:
+        """How many updates have been begun, with those that were skipped."""
         return self._position.attempts
 
     # The course of training
 
-    def begin(self, will_save: bool = False, **access: Any) -> None:
-        """If the host `will_save`, state that it could not save is refused now."""
+    @_with_the_rate
+    def begin(self, /, *, will_save: bool = False, **access: Any) -> None:
+        """Training starts. `access` has fields for `event.access`, such as `max_epochs`.
+
+        If the host `will_save`, state that it could not save is refused now.
+        """
         self.is_starting = True
+        self._is_blocked = False
         if self.should_stop:
             warn(f"The run has stopped, so there is nothing to resume: {self.run.history.stop_reason}")
         try:
-            self._run.begin(hook_steps=True, **access)
+            for rates in self._run.optimizers:
+                rates.take_back(applied=False)  # what an earlier `finish` has left
+            self._run.begin(hook_steps=self._holder is None, **access)
             if will_save:
                 self._run.checkpoints.check_can_save(whole=False)
             self._run.settle()
@@ -111,11 +166,12 @@ class Bridge:
             raise
 
     def limit_by_steps(self, max_steps: int, steps_per_epoch: float | None) -> None:
-        """Say that the run has no other limit, so that hooks which wait for epochs in vain draw a warning."""
+        """Say that `max_steps` is the only limit, and the `steps_per_epoch` if known. Epoch hooks may warn."""
         self._run.epoch_watch.expect(max_steps, steps_per_epoch)
 
+    @_with_the_rate
     def start_epoch(self, number: int) -> None:
-        """After a resume, this goes on with the epoch that was open, or else ends it first."""
+        """The epoch of this `number`, from 1, starts. After a resume, it may be the one that was open."""
         if not self.is_running:
             raise ValueError("Another run has taken over this optimizer. Put all the hooks in one callback.")
         goes_on = self.is_starting and self._position.in_epoch and self._position.epoch == number
@@ -128,27 +184,53 @@ class Bridge:
             self._run.start_epoch(max(number, self._position.epoch + 1))
 
     def count_batch(self) -> None:
+        """A training batch starts."""
         self._position.next_batch()
 
-    def complete_batch(self, loss: Any) -> None:
+    def start_updates(self) -> None:
+        """With a `Rate`, call this before the host updates its weights."""
+        if self._holder and self._updates:
+            self._holder.pull()
+            for rates in self._run.optimizers:
+                rates.lend()
+            self._holder.push(0.0 if self._is_blocked else None)
+
+    def complete_updates(self, count: int = 1) -> None:
+        """With a `Rate`, call this after the host has made `count` updates."""
+        if self._holder and self._updates:
+            for _ in range(0 if self._is_blocked else count):
+                self._updates.complete(self._updates.prepare())
+            for rates in self._run.optimizers:
+                rates.take_back(applied=False)
+            self._holder.push()
+
+    @_with_the_rate
+    def complete_batch(self, loss: Any, weight: Any = None) -> None:
+        """A training batch is done. Its `loss` and its `weight` are None if the host does not tell."""
         if self._run.sender.wants[BatchCompleted]:
-            self._run.sender.send(BatchCompleted, loss=loss)
+            self._run.sender.send(BatchCompleted, loss=loss, weight=weight)
 
     def block_steps(self) -> None:
         """Make whatever steps the host still takes do nothing."""
+        self._is_blocked = True
         self._run.block_steps()
 
+    @_with_the_rate
     def settle(self) -> None:
         """A point between updates, at which the host can save."""
         self._run.settle()
 
+    @_with_the_rate
     def end_epoch(self) -> None:
+        """The epoch is over. What is held becomes its last row."""
         self.leave_validation()
         if self.in_epoch:
             self.add_row(mid_epoch=False)
             self._run.end_epoch()
 
+    @_with_the_rate
     def finish(self) -> None:
+        """Training has ended in good order. The host's optimizer then shows the real rate."""
         run = self._run
         with run.finishing():
             if run.is_running:
@@ -156,32 +238,34 @@ class Bridge:
                 if not run.roster.metrics_are_known and self._position.epoch and not self.should_stop:
                     run.roster.check_metrics()
                 run.settle()
+        for rates in run.optimizers:
+            rates.leave_real()
 
-    def fail(self, error: BaseException) -> None:
-        self._run.finish(error=error)
-
-    def abandon(self) -> None:
-        """End a run that its host has left without a word."""
-        self._run.finish("interrupted")
+    @_with_the_rate
+    def fail(self, error: BaseException | None = None) -> None:
+        """Training has ended with this `error`, or without one was interrupted. A finished run stays as it is."""
+        self._run.finish(None if error else "interrupted", error)
 
     # Values
 
     def hold(self, values: Mapping[str, Any]) -> None:
-        """Keep the scalars among these for the next row."""
+        """Keep the scalars among these `values` for the next row. A `loss` becomes `train_loss`."""
         for name, value in values.items():
             is_scalar = checks.is_number(value) or math.prod(getattr(value, "shape", (0,))) == 1
             if is_scalar and not is_bookkeeping(name):
                 self._held["train_loss" if name == "loss" else name] = float(value)
 
     def open_validation(self) -> None:
+        """A validation starts, so `EMA` and other `around("validation")` hooks go to work."""
         if self.is_training and not self._run.sender.is_open("validation"):
             self._run.sender.open_scope("validation")
 
     def leave_validation(self) -> None:
+        """It is over, and its values are still to come."""
         self._run.sender.close_validation()
 
     def close_validation(self, values: Mapping[str, Any], step: int) -> bool:
-        """Hold the values that have not been seen for these very weights. Returns whether there were any."""
+        """It is over. Hold those `values` that are new at the host's `step`, and return whether there were any."""
         self.leave_validation()
         moment = [self._position.epoch, step]
         new = {name: value for name, value in values.items() if self._validated.get(name) != moment}
@@ -192,7 +276,7 @@ class Bridge:
         return True
 
     def add_side_row(self, values: Mapping[str, Any]) -> None:
-        """A row of its own, for an evaluation on training or test data."""
+        """A row of its own for these `values`, from an evaluation on training or test data."""
         if self.is_running and not self.is_starting:
             held = self._held
             self._held = {}
@@ -201,9 +285,12 @@ class Bridge:
             self._held = held
 
     def comes_from_validation(self, name: str) -> bool:
+        """Whether `close_validation` has had a value of this `name`."""
         return name in self._validated
 
+    @_with_the_rate
     def add_row(self, mid_epoch: bool, names_complete: bool = True) -> None:
+        """Make a row of what is held, in `mid_epoch` or not. Unless `names_complete`, more metrics may follow."""
         run = self._run
         values = reduce_means(run.ranks, {name: Mean(value) for name, value in self._held.items()})
         self._held = {}
@@ -230,40 +317,48 @@ class Bridge:
             )
 
     def on_first_rank(self, function: Callable[[], None]) -> None:
-        """Once all ranks are here, and while they wait."""
+        """Call `function` on rank 0, once all ranks are here, and while they wait."""
         self._run.ranks.gather(None)
         self._run.ranks.on_first(function)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._run.snapshots.own() | {"held": dict(self._held), "validated": dict(self._validated)}
-
-    def storable_state(self) -> dict[str, Any]:
-        """The same for a file: an error names any state that could not be loaded safely."""
+        """The state of the hooks and their run, for the host's checkpoint. It loads with `weights_only=True`."""
         from hooklib.backend.checkpoints.storable import storable
 
-        state: dict[str, Any] = storable(self.state_dict())
+        own = {"held": dict(self._held), "validated": dict(self._validated)}
+        state: dict[str, Any] = storable(self._run.snapshots.own() | own)
         return state
 
-    def resume(self, state: Mapping[str, Any] | None, step: int) -> None:
-        """Take the state from the host's checkpoint, which is at `step`."""
+    @_with_the_rate
+    def resume(self, state: Mapping[str, Any] | None, step: int, *, clear_stop: bool = False) -> None:
+        """Before `begin`, take the `state` from a checkpoint at `step`. With `clear_stop`, a stopped run goes on."""
         if state is not None:
             self._run.load(state, "The hooks' state in the checkpoint")
             self._held = dict(state["held"])
             self._validated = dict(state["validated"])
+            if clear_stop:
+                self._run.state.clear_stop()
         elif step:
             warn("The checkpoint holds no state of hooklib's, so the hooks and the history start afresh.")
             self._position.jump_to(step)
 
 
 class HasRun:
-    """A callback whose run is made when training starts."""
+    """A base for a callback: it has `hooks`, and as `run` that of the bridge which it has put in `_latest`.
+
+    A copy or a pickle of it keeps a closed run.
+    """
 
     _latest: Bridge | None = None
+    _closed_run: Run | None = None
+
+    def __init__(self, hooks: HookLike) -> None:
+        self.hooks = as_registry(hooks)
 
     @property
     def run(self) -> Run:
         """The run of the latest training."""
-        return self._bridge.run
+        return self._closed_run if self._latest is None and self._closed_run else self._bridge.run
 
     @property
     def _bridge(self) -> Bridge:
@@ -272,4 +367,5 @@ class HasRun:
         return self._latest
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_latest": None}
+        is_closed = self._latest and not self._latest.is_running
+        return {**vars(self), "_latest": None} | ({"_closed_run": self.run} if is_closed else {})

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
+from attrs import evolve
 from torch import Tensor
 
-from hooklib.adapters.bridge import ADVICE, STATE_KEY, Bridge, Host, Location, Saver
-from hooklib.backend.devices import most_precise
-from hooklib.backend.wrappers import is_a
-from hooklib.core import events as e
+from hooklib.adapters import Bridge, Host, Saver
 from hooklib.core.errors import require, warn
+from hooklib.core.events import BatchCompleted, ValidationCompleted
 from hooklib.core.metric_names import VALIDATION_PREFIXES
 from hooklib.run.run import Run
 
 __all__ = ["attach_engine"]
 _Events = require("ignite.engine", "pytorch-ignite", "hooklib.adapters.ignite").Events
+_handlers = require("ignite.handlers", "pytorch-ignite", "hooklib.adapters.ignite")
+
+STATE_KEY = "hooklib"
 HOST = Host(
     "Ignite",
-    sends=(*e.OPTIMIZER_EVENTS, e.BatchCompleted, "validation"),
-    obeys={"end_epoch": (*e.OPTIMIZER_EVENTS, e.BatchCompleted)},
-    advice=ADVICE,
+    sends=(*Host.UPDATE_EVENTS, BatchCompleted, "validation"),
+    obeys=("stop_after_step", "save_tags", "end_epoch", *Host.UPDATE_DIRECTIVES),
 )
 
 
@@ -58,12 +61,14 @@ def attach_engine(
     """
     lacks: dict[object, str] = {} if checkpoint else {"save_tags": "give attach_engine a checkpoint=Checkpoint(...)"}
     if evaluator is None:
-        lacks |= dict.fromkeys([e.ValidationCompleted, "validation"], "it was given no evaluator")
-    writes_itself = is_a(scheduler, "ParamScheduler")  # Ignite's own kind, which sets the rate from outside
+        lacks |= dict.fromkeys([ValidationCompleted, "validation"], "it was given no evaluator")
+    writes_itself = isinstance(
+        scheduler, _handlers.ParamScheduler
+    )  # Ignite's own kind, which sets the rate from outside
     bridge = Bridge(
         hooks,
-        HOST.without(lacks),
-        _Saver(trainer, checkpoint),
+        evolve(HOST, lacks=lacks),
+        saver=_Saver(trainer, checkpoint),
         validates=evaluator is not None,
         model=model,
         optimizer=optimizer,
@@ -83,7 +88,7 @@ class _Saver(Saver):
         self._trainer = trainer
         self._checkpoint = checkpoint
 
-    def write(self, tag: str | None, path: Location | None, snapshot: Callable[[], Any]) -> None:
+    def write(self, tag: str | None, path: Path | str | None, snapshot: Callable[[], Any]) -> None:
         self._checkpoint(self._trainer)
 
 
@@ -111,7 +116,7 @@ class _Link:
     def detach(self) -> None:
         for handle in [*self._handles, *self._late]:
             handle.remove()
-        self.bridge.abandon()
+        self.bridge.fail()
 
     def _begin(self, trainer: Any) -> None:
         if self.bridge.batches > trainer.state.iteration:
@@ -135,7 +140,7 @@ class _Link:
         if isinstance(loss, float) or getattr(loss, "ndim", None) == 0:
             loss = loss.detach().clone() if isinstance(loss, Tensor) else loss
             self._total = self._total + (
-                loss.to(most_precise(loss.device)) if isinstance(loss, Tensor) else float(loss)
+                loss.to(torch.float32 if loss.is_mps else torch.float64) if isinstance(loss, Tensor) else float(loss)
             )
             self._count += 1
         else:
@@ -183,7 +188,7 @@ class _Link:
     # In place of the engine's own methods. Its user keys would hold stale state, and refuse older checkpoints.
 
     def _state_dict(self) -> Any:
-        return type(self._trainer).state_dict(self._trainer) | {STATE_KEY: self.bridge.storable_state()}
+        return type(self._trainer).state_dict(self._trainer) | {STATE_KEY: self.bridge.state_dict()}
 
     def _load_state_dict(self, state: Mapping[str, Any]) -> None:
         type(self._trainer).load_state_dict(self._trainer, state)
@@ -199,4 +204,4 @@ class _Link:
 
 def _saves_by_score(engine: Any) -> bool:
     handlers = [handler for entries in vars(engine)["_event_handlers"].values() for handler, *_ in entries]
-    return any(is_a(handler, "Checkpoint") and handler.score_function for handler in handlers)
+    return any(isinstance(handler, _handlers.Checkpoint) and handler.score_function for handler in handlers)

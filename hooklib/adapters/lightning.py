@@ -11,14 +11,12 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from hooklib.adapters.bridge import ADVICE, Bridge, HasRun, Host, Lacks, Location, Saver
-from hooklib.backend.checkpoints.folder import DEFAULT_TAG
-from hooklib.backend.wrappers import is_a
+from hooklib.adapters import Bridge, HasRun, Host, Saver
 from hooklib.core import checks
-from hooklib.core import events as e
 from hooklib.core.errors import require
-from hooklib.core.registry import as_registry
+from hooklib.core.events import BatchCompleted, CheckpointSaved, CheckpointSaving
 
 __all__ = ["HooksCallback"]
 
@@ -41,10 +39,11 @@ else:
     class _Monitoring(*(package.callbacks.EarlyStopping for package in _installed())): ...
 
 
+_DEFAULT_TAG = "checkpoint"
 HOST = Host(
     "Lightning",
-    sends=(*e.OPTIMIZER_EVENTS, e.BatchCompleted, *e.CHECKPOINT_EVENTS, "validation"),
-    advice=ADVICE,
+    sends=(*Host.UPDATE_EVENTS, BatchCompleted, CheckpointSaving, CheckpointSaved, "validation"),
+    obeys=("stop_after_step", "save_tags", *Host.UPDATE_DIRECTIVES),
 )
 
 
@@ -60,7 +59,7 @@ class HooksCallback(HasRun, _Callback):
     """
 
     def __init__(self, hooks: Any, *, keep_last: int | None = 3) -> None:
-        self.hooks = as_registry(hooks)
+        HasRun.__init__(self, hooks)
         self._keep_last = None if keep_last is None else checks.whole_number("keep_last", keep_last, at_least=1)
         self._loaded: dict[str, Any] | None = None
         self._seen: dict[str, Any] = {}
@@ -68,7 +67,7 @@ class HooksCallback(HasRun, _Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """The state of the hooks and of their run, for Lightning's checkpoint."""
-        return self._bridge.storable_state() if self._latest else {}
+        return self._bridge.state_dict() if self._latest else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Keep `state_dict` for the run that is about to start."""
@@ -79,8 +78,8 @@ class HooksCallback(HasRun, _Callback):
             self._loaded = self._bridge.state_dict()
         self._latest = Bridge(
             self.hooks,
-            evolve(HOST.without(_CLIPS), clips_first=True) if trainer.gradient_clip_val else HOST,
-            _Saver(trainer, self._keep_last, goes_on=bool(self._loaded)),
+            evolve(HOST, clips_first=True, lacks=_CLIPS) if trainer.gradient_clip_val else HOST,
+            saver=_Saver(trainer, self._keep_last, goes_on=bool(self._loaded)),
             validates=trainer.enable_validation,
             model=trainer.model,
             scaler=getattr(trainer.precision_plugin, "scaler", None),
@@ -174,7 +173,7 @@ class HooksCallback(HasRun, _Callback):
         return {name: value for name, value in self._seen.items() if seen.get(name) is not value}
 
 
-_CLIPS: Lacks = {"disable_gradient_clipping": "it clips first, by gradient_clip_val. Leave that unset"}
+_CLIPS = {"disable_gradient_clipping": "it clips first, by gradient_clip_val. Leave that unset"}
 
 
 class _AfterTheModule(_Monitoring):
@@ -206,12 +205,12 @@ class _Saver(Saver):
         self._goes_on = goes_on
         self._names: dict[str, list[str]] = {}  # by tag, the oldest first
 
-    def next_path(self, tag: str | None, epoch: int, step: int) -> Location:
-        return self._location(f"{tag or DEFAULT_TAG}-epoch{epoch}-step{step}.ckpt")
+    def next_path(self, tag: str | None, epoch: int, step: int) -> Path | str:
+        return self._location(f"{tag or _DEFAULT_TAG}-epoch{epoch}-step{step}.ckpt")
 
-    def write(self, tag: str | None, path: Location | None, snapshot: Callable[[], Any]) -> None:
+    def write(self, tag: str | None, path: Path | str | None, snapshot: Callable[[], Any]) -> None:
         self._trainer.save_checkpoint(path)
-        tag = tag or DEFAULT_TAG
+        tag = tag or _DEFAULT_TAG
         newest = Path(str(path)).name
         earlier = self._names.get(tag) or (self._found(tag) if self._goes_on else [])
         names = self._names[tag] = [*(name for name in earlier if name != newest), newest]
@@ -222,7 +221,7 @@ class _Saver(Saver):
         trainer = self._trainer
         return str(getattr(trainer.checkpoint_callback, "dirpath", None) or f"{trainer.default_root_dir}/checkpoints")
 
-    def _location(self, name: str) -> Location:
+    def _location(self, name: str) -> Path | str:
         folder = self._folder()
         return f"{folder.rstrip('/')}/{name}" if "://" in folder else Path(folder, name)
 
@@ -241,7 +240,7 @@ def _optimizers(trainer: Any) -> dict[str, Any]:
     foreign = []
     for name, optimizer in optimizers.items():
         own = [config.scheduler for config in trainer.lr_scheduler_configs if config.scheduler.optimizer is optimizer]
-        if len(own) == 1 and not is_a(own[0], "ReduceLROnPlateau"):
+        if len(own) == 1 and not isinstance(own[0], ReduceLROnPlateau):
             schedulers[name] = own[0]
         elif own:
             foreign.append(name)

@@ -7,15 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from hooklib.adapters import kept_folders
-from hooklib.adapters.bridge import ADVICE, STATE_KEY, Bridge, HasRun, Host, Lacks, Location, Saver
-from hooklib.backend.wrappers import bare_optimizer, bare_scheduler, is_a
+from hooklib.adapters import Bridge, HasRun, Host, Saver, kept_folders
 from hooklib.core import checks
-from hooklib.core import events as e
 from hooklib.core.errors import require, warn
 from hooklib.core.metric_names import read
-from hooklib.core.registry import as_registry
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback
@@ -25,12 +22,12 @@ else:
 __all__ = ["HooksCallback"]
 HOST = Host(
     "the Transformers Trainer",
-    sends=(*e.OPTIMIZER_EVENTS, "validation"),
-    obeys={"end_epoch": e.OPTIMIZER_EVENTS},
-    advice=ADVICE,
+    sends=(*Host.UPDATE_EVENTS, "validation"),
+    obeys=("stop_after_step", "save_tags", "end_epoch", *Host.UPDATE_DIRECTIVES),
     reports=("grad_norm",),
 )
-_CLIPS: Lacks = {"disable_gradient_clipping": "it clips first, by max_grad_norm. Set that to 0"}
+STATE_KEY = "hooklib"
+_CLIPS = {"disable_gradient_clipping": "it clips first, by max_grad_norm. Set that to 0"}
 _TIMINGS = ("_runtime", "_per_second", "_time")
 
 
@@ -51,7 +48,7 @@ class HooksCallback(HasRun, TrainerCallback):
 
     def __init__(self, hooks: Any, *, keep_last: int | None = 3) -> None:
         self._keep_last = None if keep_last is None else checks.whole_number("keep_last", keep_last, at_least=1)
-        self.hooks = as_registry(hooks)
+        HasRun.__init__(self, hooks)
         self._handle: Any = None
         self._ending = False
         self._saver = _Saver()
@@ -59,14 +56,16 @@ class HooksCallback(HasRun, TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._let_go()
         wrapped = given["optimizer"]
-        scheduler = bare_scheduler(given["lr_scheduler"])
-        optimizer = bare_optimizer(wrapped)
-        on_metrics = is_a(scheduler, "ReduceLROnPlateau") or not hasattr(scheduler, "step")
+        scheduler = getattr(given["lr_scheduler"], "scheduler", given["lr_scheduler"])  # inside Accelerate's wrappers
+        optimizer = wrapped
+        while type(optimizer).__name__ == "AcceleratedOptimizer":
+            optimizer = optimizer.optimizer
+        on_metrics = isinstance(scheduler, ReduceLROnPlateau) or not hasattr(scheduler, "step")
         self._saver = _Saver()
         self._latest = bridge = Bridge(
             self.hooks,
-            evolve(HOST.without(_CLIPS), clips_first=True) if args.max_grad_norm else HOST,
-            self._saver,
+            evolve(HOST, clips_first=True, lacks=_CLIPS) if args.max_grad_norm else HOST,
+            saver=self._saver,
             validates=args.eval_strategy != "no",
             model=given["model"],
             optimizer=optimizer,
@@ -78,7 +77,7 @@ class HooksCallback(HasRun, TrainerCallback):
         bridge.resume(optimizer.param_groups[0].pop(STATE_KEY, None), state.global_step)
         self._handle = optimizer.register_state_dict_post_hook(self._add_state)
         will_save = args.save_strategy != "no" and not args.save_only_model
-        bridge.begin(will_save, max_epochs=state.num_train_epochs, max_steps=state.max_steps)
+        bridge.begin(will_save=will_save, max_epochs=state.num_train_epochs, max_steps=state.max_steps)
         if args.max_steps > 0:
             data = given["train_dataloader"]
             length = len(data) / args.gradient_accumulation_steps if isinstance(data.dataset, Sized) else None
@@ -155,14 +154,14 @@ class HooksCallback(HasRun, TrainerCallback):
 
     def _add_state(self, optimizer: Any, state: dict[str, Any]) -> None:
         """A group's extra entries come back with the Trainer's ordinary resume."""
-        state["param_groups"][0][STATE_KEY] = self._bridge.storable_state()
+        state["param_groups"][0][STATE_KEY] = self._bridge.state_dict()
 
     def _let_go(self) -> None:
         """The Trainer tells its callbacks of no exception, so an earlier training may still be open."""
         if self._handle:
             self._handle.remove()
         if self._latest:
-            self._bridge.abandon()
+            self._bridge.fail()
 
 
 class _Saver(Saver):
@@ -171,7 +170,7 @@ class _Saver(Saver):
     _wanted = False
     _tags: tuple[str, ...] = ()  # of the checkpoint that is to come
 
-    def write(self, tag: str | None, path: Location | None, snapshot: Callable[[], Any]) -> None:
+    def write(self, tag: str | None, path: Path | str | None, snapshot: Callable[[], Any]) -> None:
         self._wanted = True
         if tag is not None:
             self._tags = (*self._tags, tag)

@@ -90,7 +90,7 @@ class GradientNoise(TrainerHook):
         self.parameters = {"std": std}
 
     def __call__(self, event: TrainingEvent, /) -> None:
-        grads = tensors.gradients_of(tensors.parameters_of(event.optimizer))
+        grads = tensors.gradients_of(tensors.parameters_of(event.optimizers))
         dense = [grad._values() if grad.is_sparse else grad for grad in grads]
         if not dense:
             return

@@ -39,7 +39,7 @@ class SAM(Hook):
             raise ValueError("SAM needs each rank's own whole gradient, which fully_shard never holds. Use DDP.")
 
     def _two_passes(self, event: BatchPrepared, forward_backward: Callable[..., Any]) -> None:
-        parameters = tensors.parameters_of(event.optimizer)
+        parameters = tensors.parameters_of(event.optimizers)
         accumulated = [parameter.grad for parameter in parameters]
         tensors.drop_gradients(parameters)
         try:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from hooklib import tensors
 from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent
 from hooklib.core.transformers.payload import around
 from hooklib.core.transformers.routing import on, priority
@@ -19,20 +20,28 @@ class ScheduleFree:
     @priority(-math.inf)
     @on(ModelReady)
     def _train(self, event: ModelReady) -> None:
-        event.optimizer.train()
+        _switch(event, training=True)
 
     @priority(-math.inf)
     @around("validation", optional=True)
     @contextmanager
     def _validate(self, event: TrainingEvent) -> Iterator[None]:
-        event.optimizer.eval()
+        _switch(event, training=False)
         try:
             yield
         finally:
-            event.optimizer.train()
+            _switch(event, training=True)
 
     @priority(-math.inf)
     @on(RunCompleted)
     def _finish(self, event: RunCompleted) -> None:
         if event.completion_reason in ("normal_completion", "stopped"):  # otherwise it is to go on, to the bit
-            event.optimizer.eval()
+            _switch(event, training=False)
+
+
+def _switch(event: TrainingEvent, training: bool) -> None:
+    for optimizer in filter(tensors.is_schedule_free, event.optimizers):
+        if training:
+            optimizer.train()
+        else:
+            optimizer.eval()

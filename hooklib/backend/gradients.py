@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,12 +10,14 @@ import torch
 from torch import Tensor
 
 from hooklib.backend.foreach import foreach_groups
-from hooklib.backend.wrappers import is_sharded, local
+from hooklib.backend.wrappers import is_sharded, local, optimized
+
+_ZERO_GRAD = torch.optim.Optimizer.zero_grad
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
-    """The parameters of all the groups of `optimizer`."""
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    """The parameters of all the groups of `optimizer`, which may be a list, such as `event.optimizers`."""
+    return optimized(optimizer)
 
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -61,18 +62,20 @@ def clip(parameters: list[Tensor], max_norm: float, norm: Tensor) -> None:
         torch.nn.utils.clip_grads_with_norm_(alike, max_norm, norm)
 
 
-def clearer(optimizer: Any) -> Callable[[Any], None]:
+def clearer(optimizers: list[Any]) -> Callable[[], None]:
     """What `zero_grad` does. Most of torch's own method goes on marking a profiler range, so it is passed by."""
-    own = getattr(type(optimizer), "zero_grad", None) is not torch.optim.Optimizer.zero_grad or "zero_grad" in vars(
-        optimizer
-    )
-    return operator.methodcaller("zero_grad") if own else _clear
+    with_their_own = [one for one in optimizers if getattr(one.zero_grad, "__func__", None) is not _ZERO_GRAD]
+    plain = [one for one in optimizers if one not in with_their_own]
 
+    def clear() -> None:
+        for optimizer in with_their_own:
+            optimizer.zero_grad()
+        for optimizer in plain:
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
 
-def _clear(optimizer: Any) -> None:
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
+    return clear
 
 
 def drop_gradients(parameters: Iterable[Tensor]) -> None:

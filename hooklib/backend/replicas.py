@@ -75,22 +75,22 @@ class Replicas:
 class Outsiders:
     """The optimized parameters that are not in the model, and that DDP therefore knows nothing of."""
 
-    def __init__(self, model: Any, optimizer: Any, ranks: Ranks) -> None:
+    def __init__(self, model: Any, optimizers: list[Any], ranks: Ranks) -> None:
         self._model = model
-        self._optimizer = optimizer
+        self._optimizers = optimizers
         self._ranks = ranks
         self._groups = 0
         self._parameters: list[Any] = []
 
     def equalise(self) -> None:
         """Give all ranks the values of rank 0."""
-        self._groups = len(self._optimizer.param_groups)
-        self._parameters = [p for p in outside_parameters(self._model, self._optimizer).values() if not is_sharded(p)]
+        self._groups = self._count_groups()
+        self._parameters = [p for p in outside_parameters(self._model, self._optimizers).values() if not is_sharded(p)]
         for parameter in self._parameters:
             sys.modules["torch.distributed"].broadcast(parameter.data, 0)
 
     def average_gradients(self) -> None:
-        if len(self._optimizer.param_groups) != self._groups:
+        if self._count_groups() != self._groups:
             self.equalise()
         if not self._parameters:
             return
@@ -99,3 +99,6 @@ class Outsiders:
             if parameter.grad is None:
                 parameter.grad = parameter.new_zeros(parameter.shape)
             sys.modules["torch.distributed"].all_reduce(parameter.grad.div_(self._ranks.size))
+
+    def _count_groups(self) -> int:
+        return sum(len(optimizer.param_groups) for optimizer in self._optimizers)

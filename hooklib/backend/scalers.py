@@ -25,6 +25,17 @@ def unscale_for_fused(optimizer: Any) -> bool:
     return bool(optimizer.found_inf)
 
 
+def unscale_ahead(scaler: Any, optimizer: Any) -> bool:
+    """Unscale for another optimizer than the one that is stepping. Returns whether its `step` is still to come."""
+    state = scaler._per_optimizer_states[id(optimizer)]
+    if state["stage"].name == "STEPPED":  # it has overflowed, and was passed over
+        return False
+    if state["stage"].name == "READY":
+        scaler.unscale_(optimizer)
+    is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+    return bool(is_fused) or not any(state["found_inf_per_device"].values())
+
+
 def forget_update(scaler: Any, device: torch.device) -> None:
     """After an update that was begun and never finished, let the scaler unscale again, at the scale that it has."""
     scaler.scale(torch.zeros((), device=device))  # it may not have been used yet

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from hooklib.backend.gradients import parameters_of
 from hooklib.backend.weights import preserved_values
-from hooklib.backend.wrappers import local
+from hooklib.backend.wrappers import each_optimizer, local
 
 
 def is_schedule_free(optimizer: Any) -> bool:
@@ -20,11 +20,16 @@ def is_schedule_free(optimizer: Any) -> bool:
 def evaluation_weights(optimizer: Any) -> Iterator[None]:
     """A context in which a schedule-free `optimizer` is in eval mode. Afterwards the weights are the same to the bit.
 
-    For any other optimizer, or None, it does nothing.
+    For any other optimizer, or None, it does nothing. It may be a list.
     """
-    if not is_schedule_free(optimizer):
+    with ExitStack() as stack:
+        for one in filter(is_schedule_free, each_optimizer(optimizer)):
+            stack.enter_context(_in_eval_mode(one))
         yield
-        return
+
+
+@contextmanager
+def _in_eval_mode(optimizer: Any) -> Iterator[None]:
     was_training = is_training(optimizer)
     with preserved_values(parameters_of(optimizer)):
         optimizer.eval()

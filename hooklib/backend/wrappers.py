@@ -62,6 +62,19 @@ def named_modules(model: Any) -> dict[str, Any]:
     return {plain_name(name): module for name, module in bare_model(model).named_modules()}
 
 
+def each_optimizer(optimizer: Any) -> list[Any]:
+    """One optimizer, a list of them or None, as a list."""
+    if isinstance(optimizer, list | tuple):
+        return list(optimizer)
+    return [] if optimizer is None else [optimizer]
+
+
+def optimized(optimizer: Any) -> list[Any]:
+    """The parameters in all groups of `optimizer`, which may be a list."""
+    groups = [group for one in each_optimizer(optimizer) for group in getattr(one, "param_groups", ())]
+    return [parameter for group in groups for parameter in group.get("params", ())]
+
+
 def bare_optimizer(optimizer: Any) -> Any:
     return bare_optimizer(optimizer.optimizer) if is_a(optimizer, "AcceleratedOptimizer") else optimizer
 
@@ -75,6 +88,8 @@ def has_rates(optimizer: Any) -> bool:
 
 def has_step_hooks(optimizer: Any) -> bool:
     """A subclass of torch's optimizer that never calls its `__init__` has the method, but nowhere to keep a hook."""
+    if getattr(optimizer, "announces_updates", False):  # a stand-in, for which an adapter does
+        return True
     is_half_built = is_a(optimizer, "Optimizer") and not hasattr(optimizer, "_optimizer_step_pre_hooks")
     return hasattr(optimizer, "register_step_pre_hook") and not is_half_built
 
@@ -99,8 +114,7 @@ def has_fsdp1(model: Any) -> bool:
 def outside_parameters(model: Any, optimizer: Any) -> dict[int, Any]:
     """What `optimizer` trains that is not in `model`, such as a learned weight of the loss, by its place there."""
     inside = set(model.parameters()) if is_module(model) else set()
-    trained = [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group.get("params", ())]
-    return {index: parameter for index, parameter in enumerate(trained) if parameter not in inside}
+    return {index: parameter for index, parameter in enumerate(optimized(optimizer)) if parameter not in inside}
 
 
 def sharded_modules(model: Any) -> list[Any]:

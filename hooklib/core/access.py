@@ -50,6 +50,8 @@ class TrainingAccess:
             averages fills this dict, and `restore_best` and checkpoints read it.
         validating: Gives a context in which the `around("validation")` hooks are at work.
         counts_steps: Whether the run sees the updates. If not, as without an optimizer, its step stays 0.
+        optimizers: Those that make one update together: all of a list, or else just `optimizer`.
+        optimizer_name: In a dict of optimizers, the name of the one that is stepping, unless it is the first.
         step_clock: Gives the seconds that this process has trained, less those in validations and saves.
         gather: Gives the list of every rank's value. All ranks must call it together.
         groups: Gives the optimizers' parameter groups for an id, or for "all".
@@ -79,6 +81,8 @@ class TrainingAccess:
     averaged_weights: dict[str, Any] = field(factory=dict, kw_only=True, repr=False)
     validating: Callable[[], AbstractContextManager[Any]] = field(default=nullcontext, kw_only=True, repr=False)
     counts_steps: bool = field(default=True, kw_only=True, repr=False)
+    optimizers: tuple[Any, ...] = field(default=(), kw_only=True, repr=False)
+    optimizer_name: str = field(default="", kw_only=True, repr=False)
     step_clock: Callable[[], float] = field(default=time.monotonic, kw_only=True, repr=False)
     gather: Callable[[Any], list[Any]] = field(default=_alone, kw_only=True, repr=False)
     groups: Callable[[str], list[dict[str, Any]]] = field(default=_nowhere, kw_only=True, repr=False)

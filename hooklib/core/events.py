@@ -53,6 +53,11 @@ class TrainingEvent:
         return self.access.optimizer
 
     @property
+    def optimizers(self) -> tuple[Any, ...]:
+        """Those that make one update together: all of a list, or else just `optimizer`."""
+        return self.access.optimizers or (() if self.optimizer is None else (self.optimizer,))
+
+    @property
     def metrics(self) -> Mapping[str, float]:
         """The latest value of each metric."""
         return self.access.metrics

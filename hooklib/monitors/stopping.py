@@ -29,7 +29,7 @@ class _Keeper(Watcher):
 
     restore_best: bool
     _model: Any = None
-    _optimizer: Any = None
+    _optimizers: tuple[Any, ...] = ()
     _weights: dict[str, Any] | None = None
     _outside: Mapping[int, Any] = MappingProxyType({})  # those of the optimizer's parameters that the model lacks
     _validated: tuple[tuple[int, int], _Copy] | None = None  # an epoch and step, and the weights of its validation
@@ -47,10 +47,10 @@ class _Keeper(Watcher):
             raise ValueError(f"{self.base_hook_name} has weights but no model for them. Resume its run first.")
         from hooklib import tensors
 
-        if tensors.is_schedule_free(self._optimizer):
-            self._optimizer.eval()  # later, that would move the restored weights
+        for optimizer in filter(tensors.is_schedule_free, self._optimizers):
+            optimizer.eval()  # later, that would move the restored weights
         tensors.set_weights(self._model, self._weights)
-        for index, parameter in tensors.outside_parameters(self._model, self._optimizer).items():
+        for index, parameter in tensors.outside_parameters(self._model, self._optimizers).items():
             if index in self._outside:
                 parameter.detach().copy_(self._outside[index])
 
@@ -62,7 +62,7 @@ class _Keeper(Watcher):
             self._validated = None
             if self.restore_best and self.monitor.is_best and event.model is not None:
                 self._model = event.model
-                self._optimizer = event.optimizer
+                self._optimizers = event.optimizers
                 is_at_hand = moment == (event.epoch, event.step)
                 self._weights, self._outside = validated if validated and is_at_hand else _scored_weights(event)
         return reached
@@ -70,7 +70,7 @@ class _Keeper(Watcher):
     @on(ModelReady)
     def _set_up(self, event: ModelReady) -> None:
         self._model = event.model
-        self._optimizer = event.optimizer
+        self._optimizers = event.optimizers
         if self.restore_best and not hasattr(event.model, "state_dict") and not event.access.is_replay:
             raise ValueError(f"{self!r} needs a torch model, to copy its weights: attach(..., model=model).")
 
@@ -124,14 +124,14 @@ class _Keeper(Watcher):
         self._validated = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_model": None, "_optimizer": None, "_validated": None}
+        return {**vars(self), "_model": None, "_optimizers": (), "_validated": None}
 
 
 def _scored_weights(event: TrainingEvent) -> _Copy:
     from hooklib import tensors
 
-    with tensors.evaluation_weights(event.optimizer):
-        outside = tensors.outside_parameters(event.model, event.optimizer)
+    with tensors.evaluation_weights(event.optimizers):
+        outside = tensors.outside_parameters(event.model, event.optimizers)
         copies = {index: parameter.detach().clone() for index, parameter in outside.items()}
         return tensors.copy_weights(event.model, event.access.averaged_weights), copies
 

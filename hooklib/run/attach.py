@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+from attrs import evolve
+
 from hooklib.backend.ranks import Ranks, current_ranks
-from hooklib.backend.wrappers import has_fsdp1
+from hooklib.backend.wrappers import each_optimizer, has_fsdp1, is_a, shells
 from hooklib.core import events as e
 from hooklib.core.directives import actions_on
 from hooklib.core.hooks.hook import HookLike
@@ -35,16 +37,17 @@ def attach(
     resume: bool | str | os.PathLike[str] = False,
     distributed: bool = True,
     writes_lr: bool = False,
+    state: Mapping[str, Any] | None = None,
 ) -> Run:
     """Start a run of hooks in your own loop.
 
     Args:
         hooks: A list of hooks, or a `HookRegistry`.
         model: The model, for hooks that need it and for checkpoints.
-        optimizer: A torch optimizer, or a dict of them by name. Its `step()` then sends the optimizer events,
-            and obeys their directives.
+        optimizer: A torch optimizer, whose `step()` then sends the optimizer events and obeys their directives.
+            Several that share a backward pass go in a list, and those that step on their own in a dict by name.
         scheduler: A torch scheduler, which you step yourself as before, or a pure schedule, which the run steps.
-            For several optimizers it may be a dict by name.
+            For several optimizers it may be a list, or a dict by name.
         schedule_unit: Whether a pure schedule moves with each "epoch" or each "step".
         scaler: Your `GradScaler`, if you use one.
         metric_names: The metrics that the first report lacks, so that hooks may watch them.
@@ -55,6 +58,8 @@ def attach(
         distributed: Under `torchrun`, whether all ranks share this run. They must then all attach and report.
         writes_lr: Whether your loop sets `group["lr"]` itself. It then always finds its own value there, and
             cuts are put in for the length of each update only.
+        state: Your loop's own state by name, which checkpoints keep and restore in place: objects with a
+            `state_dict`, generators of torch, NumPy or Python, and dicts.
 
     >>> optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=0.1)
     >>> run = attach([hl.ReduceLROnPlateau(factor=0.5)], optimizer=optimizer)
@@ -69,11 +74,15 @@ def attach(
     host = _own_loop(emitted)
     optimizers = Optimizers(optimizer, scheduler, schedule_unit, hosted=True, writes_lr=writes_lr)
     ranks = current_ranks() if distributed else Ranks()
-    scaler = scaler or getattr(optimizer, "scaler", None)  # Accelerate keeps it there
+    scaler = scaler or getattr(next(iter(each_optimizer(optimizer)), None), "scaler", None)  # Accelerate keeps it there
     if ranks.size > 1 and has_fsdp1(model):
         host = host.without(
             {"gradient_clip_norm": "FSDP1 hides the whole norm: use its clip_grad_norm_, or fully_shard"}
         )
+    if not distributed and any(
+        is_a(one, "DistributedDataParallel") and one.process_group.size() > 1 for one in shells(model)
+    ):
+        host = evolve(host, has_unseen_replicas=True)
     if checkpoint_dir is None:
         host = host.without(NO_FOLDER)
         saver = None
@@ -81,14 +90,14 @@ def attach(
         from hooklib.run.saving.folder import FolderSaver  # which needs torch
 
         saver = FolderSaver(checkpoint_dir, keep_last, model, ranks)
-    run = Lifecycle(hooks, host, optimizers, ranks, model=model, scaler=scaler, saver=saver)
+    run = Lifecycle(hooks, host, optimizers, ranks, model=model, scaler=scaler, saver=saver, loop_state=state)
     run.sender.expect(ExpectedMetrics(names))
     try:
         if saver or resume:
             from hooklib.run.resuming import open_and_resume
 
             open_and_resume(run, resume)
-        run.begin(hook_steps=True)
+        run.begin(hook_steps=True, settles_at_steps=True)
         if saver:
             run.checkpoints.check_can_save()
         run.settle()

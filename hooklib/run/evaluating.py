@@ -50,7 +50,7 @@ def as_in_validation(access: TrainingAccess) -> Iterator[None]:
             from hooklib import tensors
 
             stack.enter_context(tensors.preserved_modes(access.model))
-            stack.enter_context(tensors.evaluation_weights(access.optimizer))
+            stack.enter_context(tensors.evaluation_weights(access.optimizers or access.optimizer))
         stack.enter_context(access.validating())
         if torch := sys.modules.get("torch"):
             stack.enter_context(torch.no_grad())

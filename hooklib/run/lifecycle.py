@@ -27,11 +27,14 @@ from hooklib.run.delivery.rows import Rows
 from hooklib.run.delivery.sender import Sender
 from hooklib.run.rates.optimizers import Optimizers
 from hooklib.run.rates.rates import Rates
+from hooklib.run.saving.loop_state import LoopState
 from hooklib.run.saving.saver import Checkpoints, Saver
 from hooklib.run.saving.signals import Signalled
 from hooklib.run.saving.snapshot import Snapshots
 from hooklib.run.state.position import Phase
 from hooklib.run.state.run_state import RunState
+from hooklib.run.updates.joint import JointUpdate
+from hooklib.run.updates.save_points import SavePoints
 from hooklib.run.updates.step_hooks import StepHooks
 from hooklib.run.updates.updates import Updates
 
@@ -55,6 +58,7 @@ class Lifecycle:
         model: Any = None,
         scaler: Any = None,
         saver: Saver | None = None,
+        loop_state: Mapping[str, Any] | None = None,
         profile: bool = False,
         defaults: Iterable[TrainerHook] = (),
     ) -> None:
@@ -70,6 +74,7 @@ class Lifecycle:
             model=model,
             parameter_catalog=ParameterCatalog(model, optimizers.groups),
             optimizer=optimizers.first and optimizers.first.optimizer,
+            optimizers=tuple(rates.optimizer for rates in optimizers.together()),
             scaler=scaler if scaler is not None and scaler.is_enabled() else None,
             device=device_of(model, optimizers.first and optimizers.first.optimizer),
             history=self.state.history,
@@ -81,17 +86,20 @@ class Lifecycle:
         self.roster = Roster(hooks, self.sender, self.state, self.captures, defaults, profile)
         self.rows = Rows(self.state, self.sender, optimizers, ranks)
         self.epoch_watch = EpochWatch(self.sender.table, self.state)
-        self.snapshots = Snapshots(self.state, self.sender, optimizers, ranks, model, access.scaler)
+        self.snapshots = Snapshots(
+            self.state, self.sender, optimizers, ranks, model, access.scaler, LoopState(loop_state)
+        )
         self.checkpoints = Checkpoints(saver or Saver(), self.state, self.sender, self.snapshots)
+        self._save_points: SavePoints | None = None
         self._step_hooks: list[StepHooks] = []
 
     @property
     def is_running(self) -> bool:
         return self.roster.status is Status.RUNNING
 
-    def updates(self, rates: Rates, clip_norm: float | None = None) -> Updates:
-        alone = len(self.optimizers.by_name) == 1  # loops with several toggle parameters all the time
-        return Updates(self.sender, self.state, rates, self.model, self.replicas if alone else None, clip_norm)
+    def updates(self, members: list[Rates], clip_norm: float | None = None) -> Updates:
+        replicas = None if self.optimizers.take_turns else self.replicas  # such loops toggle parameters all the time
+        return Updates(self.sender, self.state, self.optimizers, members, self.model, replicas, clip_norm)
 
     def claim(self) -> None:
         """Take over the optimizers and the hooks from any earlier run."""
@@ -114,12 +122,12 @@ class Lifecycle:
         if self.is_running:
             self.optimizers.warn_of_other_rates()
 
-    def begin(self, *, hook_steps: bool = False, **access: Any) -> None:
-        """Start, or go on. With `hook_steps`, the optimizers' own `step` drives the updates."""
+    def begin(self, *, hook_steps: bool = False, settles_at_steps: bool = False, **access: Any) -> None:
+        """Start, or go on. With `hook_steps`, the optimizers' own `step` drives the updates, and may also settle."""
         self.claim()
         self.sender.update_access(**access)
         if hook_steps:
-            self._step_hooks = [self._hooks_on(rates) for rates in self.optimizers if rates.sees_updates]
+            self._hook_steps(settles_at_steps)
         self.state.clock.start()
         self.roster.open()
         self.optimizers.warn_of_other_rates()
@@ -179,6 +187,8 @@ class Lifecycle:
         if self.sender.table.measured_names and len(self.state.metrics) > known and self.roster.metrics_are_known:
             self.roster.check_metrics()  # only now are the keys of a measure's mapping known
         self.roster.check_metrics_of_latecomers()
+        if self._save_points:
+            self._save_points.note_row()
         if mid_epoch:
             self.epoch_watch.note_unended_epoch()
 
@@ -213,6 +223,7 @@ class Lifecycle:
         was_running = self.is_running
         try:
             self.roster.close()
+            self._save_points = None
             while self._step_hooks:
                 self._step_hooks.pop().remove()
             if was_running:
@@ -243,12 +254,19 @@ class Lifecycle:
             self.finish(error=signalled.outcome())
         raise signalled.outcome() from None  # kept in a variable, it would form a cycle with its traceback
 
-    def _hooks_on(self, rates: Rates) -> StepHooks:
-        save_point = self.checkpoints.save_requested if self.checkpoints.saver.has_folder else None
+    def _hook_steps(self, settles: bool) -> None:
+        optimizers = self.optimizers
         scaler = self.sender.access.scaler
-        return StepHooks(
-            self.updates(rates), self.state, self.roster.claims, scaler, self._start_with_a_step, save_point
-        )
+        if settles:
+            self._save_points = SavePoints(self.state, self.model, self.settle, optimizers.take_turns)
+        if optimizers.are_joint and (why := optimizers.why_updates_are_unseen()):
+            raise ValueError(f"These optimizers cannot make one update: {why}.")
+        for members in [list(optimizers)] if optimizers.are_joint else [[rates] for rates in optimizers]:
+            updates = self.updates(members)
+            joint = JointUpdate(updates, scaler) if len(members) > 1 else None
+            shared = (optimizers, updates, self.state, self.roster.claims, scaler, self._start_with_a_step)
+            hooked = [rates for rates in members if rates.sees_updates]
+            self._step_hooks += [StepHooks(rates, *shared, self._save_points, joint) for rates in hooked]
 
     def _start_with_a_step(self) -> None:
         if not self.sender.has_opened("epoch"):
@@ -261,6 +279,7 @@ class Lifecycle:
             rates.refresh()  # so that a write as this epoch ends and one as the next begins count as two
             if not rates.per_step and not orders.skip_scheduler:
                 rates.advance()
+        self.optimizers.review_counter()
         orders.pop_skip_scheduler()
         orders.epoch_done()
         self.state.position.leave_epoch()

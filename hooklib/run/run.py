@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
+from hooklib.backend.ranks import Ranks
 from hooklib.core import checks
 from hooklib.core import events as e
 from hooklib.core.directives import TrainingDirective
@@ -16,12 +19,16 @@ from hooklib.core.errors import HooklibWarning, warn
 from hooklib.core.metric_names import is_validation
 from hooklib.core.metrics import as_number
 from hooklib.core.registry import HookRegistry
+from hooklib.run.delivery.host import Host
 from hooklib.run.history.history import History
 from hooklib.run.lifecycle import Lifecycle
+from hooklib.run.rates.optimizers import Optimizers
 from hooklib.run.saving.signals import Signalled, Signals
 from hooklib.run.state.last_checks import LastChecks
 from hooklib.run.state.means import Mean, reduce_means
+from hooklib.run.stepping import Stepping
 
+_LONG_WAIT = 60.0  # seconds
 E = TypeVar("E", bound=e.TrainingEvent)
 __tracebackhide__ = True
 
@@ -46,7 +53,9 @@ class Run:
         self._emits = emits
         self._emitted: set[Need] = set()
         self._batch_marker = next((kind for kind in e.STEP_EVENTS if kind in emits), None)
-        self._in_epochs = False
+        self._loop: Literal["epochs", "steps"] | None = None  # which of them the user is in
+        self._stepping = Stepping(lifecycle)
+        self._last_rates: list[float] = []  # in a copy, which has no optimizer
         self._in_with = False
         self._signalled: int | None = None  # a signal that had come when the loop's body was left
         self._note_resume()
@@ -64,7 +73,17 @@ class Run:
     @property
     def lr(self) -> list[float]:
         """The real rate of each group."""
-        return self._run.optimizers.real()
+        return self._run.optimizers.real() or list(self._last_rates)
+
+    @property
+    def step(self) -> int:
+        """How many updates have been applied."""
+        return self._state.position.step
+
+    @property
+    def epoch(self) -> int:
+        """The epoch in hand, or the last one. It is 0 before the first."""
+        return self._state.position.epoch
 
     @property
     def stopped(self) -> bool:
@@ -76,28 +95,53 @@ class Run:
         checks.whole_number("The number of epochs", n)
         self._check_open()
         self._run.sender.update_access(max_epochs=n)
-        return self._epochs(n)
+        return self._driven("epochs", functools.partial(self._epochs, n))
+
+    def steps(self, n: int) -> Iterator[int]:
+        """The numbers 1 to `n`, one for each pass of your loop's body. After a resume they go on with the next.
+
+        The whole run is one epoch. Saves are written at the end of a pass, and a stop or a signal ends the loop
+        there. At its end, or at a `break`, the run is closed.
+
+        >>> run = hl.attach([hl.stop() | hl.when(hl.below("loss", 0.3))])
+        >>> for step in run.steps(100):
+        ...     run.report(loss=1 / step)
+        >>> run.step
+        4
+        """
+        checks.whole_number("The number of steps", n)
+        self._check_open()
+        self._stepping.check(n)
+        return self._driven("steps", functools.partial(self._stepping, n))
 
     def report(self, row: Mapping[str, Any] | None = None, **values: Any) -> None:
-        """Add a row to the history. Outside `epochs`, that ends an epoch.
+        """Add a row to the history. Outside `epochs` and `steps`, that ends an epoch.
+
+        On several ranks, all must call it. One that has nothing to say gives no values.
 
         Args:
             row: Metrics by name, for names that cannot be keywords.
             values: Metrics by name. Each is a number, a NumPy scalar, a tensor of one element or a `Mean`.
         """
         self._check_open()
-        if not isinstance(row, Mapping | None) or not (row or values):
+        if not isinstance(row, Mapping | None) or not (row or values or self._run.ranks.size > 1):
             raise TypeError(f"report takes named values, as in report(val_loss=0.3) or a dict, not {row!r}.")
         run = self._run
         means = {name: _as_mean(name, value) for name, value in {**(row or {}), **values}.items()}
-        new = self._last_checks.without_repeats(reduce_means(run.ranks, means), self._in_epochs)
-        if not new:
+        if run.ranks.size > 1 and not self._last_checks.may_repeat:
+            run.ensure_epoch()  # as a rank that has validated by itself has done
+        new = self._last_checks.without_repeats(_over_the_ranks(run.ranks, means), self._loop == "epochs")
+        if self._stepping.is_a_repeat() or not new:
             return
+        by_passes = self._state.position.passes is not None
         run.ensure_epoch()
-        run.report(new)
+        run.report(new, mid_epoch=by_passes)
         if not run.roster.metrics_are_known:
             run.roster.check_metrics()
-        if not self._in_epochs:
+        if by_passes:
+            if self._stepping.is_at_the_top:
+                run.settle()
+        elif self._loop is None:
             run.end_epoch()
             run.settle()
 
@@ -150,11 +194,13 @@ class Run:
         run = self._run
         if not run.is_running or run.roster.claims.lost:
             run.finish("interrupted")
-        elif self._in_epochs and not self.stopped:
+        elif self._loop and not self.stopped:
             run.finish("interrupted", left_early=True)
         else:
             with run.finishing():
-                if self._in_epochs and self._state.position.in_epoch:  # left by `if run.stopped: break`
+                if self._loop == "steps":
+                    self._stepping.leave()
+                if self._loop and self._state.position.in_epoch:  # left by `if run.stopped: break`
                     run.end_epoch()
                 for rates in run.optimizers:
                     rates.refresh()  # what the loop wrote after its last update may call for a warning
@@ -170,6 +216,7 @@ class Run:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._in_with = False
         if self._signalled and self._run.is_running:
+            self._prepare_to_save_on_the_way_out()
             self._run.interrupt(Signalled(self._signalled))
         if error is None:
             self.close()
@@ -183,33 +230,49 @@ class Run:
             status = f"stopped: {self.history.stop_reason}"
         return f"<Run in {self._run.sender.host.name} at epoch {position.epoch}, step {position.step}, {status}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._run.is_running:
+            raise TypeError("A run that is open cannot be pickled or copied. Close it first, or take its state_dict().")
+        return _closed, (self._run.sender.host.name, self._run.snapshots.record(), self.lr)
+
     def _note_resume(self) -> None:
+        self._stepping.note_resume()
         self._resumed_in_epoch = self._state.position.in_epoch
         self._last_checks = LastChecks(self._state, self._run.sender.access.counts_steps)
 
-    def _epochs(self, n: int) -> Iterator[int]:
+    def _epochs(self, n: int, signals: Signals | None) -> Iterator[int]:
         run = self._run
         position = self._state.position
+        position.go_by_epochs()
+        self._prepare_loop()
+        while position.in_epoch or (position.epoch < n and not self.stopped):
+            if position.in_epoch or run.start_epoch():
+                run.settle()
+                yield position.epoch
+                if not run.is_running:
+                    return
+                run.end_epoch()
+            run.settle()
+            if signals:
+                signals.check()
+
+    def _driven(
+        self, loop: Literal["epochs", "steps"], numbers: Callable[[Signals | None], Iterator[int]]
+    ) -> Iterator[int]:
+        """The numbers, and then the run's end, however it comes. A run that saves is given the signals."""
+        run = self._run
         signals = Signals(run.ranks)
         saves_on_signal = run.checkpoints.saver.has_folder
-        self._in_epochs = True
+        self._loop = loop
         if not run.sender.has_opened("epoch"):
             self._state.clock.start()  # the time since `attach` was not training
         try:
             if saves_on_signal:
                 signals.install()
-            self._prepare_loop()
-            while position.in_epoch or (position.epoch < n and not self.stopped):
-                if position.in_epoch or run.start_epoch():
-                    run.settle()
-                    yield position.epoch
-                    if not run.is_running:
-                        return
-                    run.end_epoch()
-                run.settle()
-                if saves_on_signal:
-                    signals.check()
-            self._in_epochs = False
+            yield from numbers(signals if saves_on_signal else None)
+            if saves_on_signal and run.is_running:
+                signals.check()
+            self._loop = None
             self.close()
         except Signalled as signalled:
             run.interrupt(signalled)
@@ -228,6 +291,7 @@ class Run:
     def _close_after_a_break(self) -> None:
         try:
             if self._signalled and self._run.is_running:
+                self._prepare_to_save_on_the_way_out()
                 self._run.checkpoints.save_last()
                 warn("The loop was left after a signal, and the run is saved. To exit too, loop inside `with run:`.")
             self.close()
@@ -235,6 +299,10 @@ class Run:
             raise  # a filter has made it an error
         except Exception as error:
             warn(f"Closing the run raised {error!r}, which a break cannot pass on. To get it, loop inside `with run:`.")
+
+    def _prepare_to_save_on_the_way_out(self) -> None:
+        if self._loop == "steps" and not self._stepping.is_at_the_top:
+            self._stepping.leave()
 
     def _prepare_loop(self) -> None:
         position = self._state.position
@@ -280,6 +348,27 @@ class Run:
         if not any(map(is_validation, state.metrics)):
             unsent.add(e.ValidationCompleted)
         return unsent - self._emitted
+
+
+def _closed(host: str, record: Mapping[str, Any], rates: list[float]) -> Run:
+    """A closed run with this history. Users' pickles name this function."""
+    lifecycle = Lifecycle((), Host(host), Optimizers(None, None, "epoch", hosted=True), Ranks())
+    lifecycle.snapshots.load_record(record)
+    run = Run(lifecycle)
+    run._last_rates = rates
+    return run
+
+
+def _over_the_ranks(ranks: Ranks, means: Mapping[str, Mean]) -> dict[str, float]:
+    if ranks.size == 1 or not means:
+        return reduce_means(ranks, means)
+    message = "This rank has waited a minute in run.report. Ranks with nothing to say must call run.report() too."
+    reminder = threading.Timer(_LONG_WAIT, warn, [message])
+    reminder.start()
+    try:
+        return reduce_means(ranks, means)
+    finally:
+        reminder.cancel()
 
 
 def _as_mean(name: str, value: Any) -> Mean:

@@ -11,7 +11,15 @@ import torch.distributed as dist
 
 from hooklib.backend import devices, gradients
 from hooklib.backend.ranks import Ranks, current_ranks
-from hooklib.backend.wrappers import has_fsdp1, is_a, is_sharded, outside_parameters, sharded_modules, shells
+from hooklib.backend.wrappers import (
+    each_optimizer,
+    has_fsdp1,
+    is_a,
+    is_sharded,
+    outside_parameters,
+    sharded_modules,
+    shells,
+)
 from hooklib.core.errors import warn
 
 
@@ -40,7 +48,8 @@ def prepare(model: torch.nn.Module, optimizer: Any, device: torch.device, ranks:
         raise ValueError(f"The optimizer has none of this model's parameters, so nothing would train. Build it {when}.")
     outside = outside_parameters(model, optimizer).values()
     devices.move_in_place([parameter for parameter in outside if not is_sharded(parameter)], device)
-    devices.move_state(optimizer)
+    for one in each_optimizer(optimizer):
+        devices.move_state(one)
     if ranks.size == 1 or spread:
         return model
     return torch.nn.parallel.DistributedDataParallel(model, device_ids=[device] if device.type == "cuda" else None)

@@ -93,7 +93,7 @@ class Passes:
             if wrappers:  # a second pass may overwrite these
                 passed = self._copied(passed)
             if self._buffers and (may_accumulate or self._wants[BackwardCompleted]):
-                self._buffers.take_over(gradients.parameters_of(self._sender.access.optimizer))
+                self._buffers.take_over(gradients.parameters_of(self._sender.access.optimizers))
             passes.append(passed)
             self.unsynchronised = (batch, inputs, targets) if local else None
             return passed[0].detach()
@@ -125,7 +125,7 @@ class Passes:
             if self._replicas or (self.left_gradients and self._window.size):
                 raise
             if not self._window.size:
-                gradients.drop_gradients(gradients.parameters_of(self._sender.access.optimizer))
+                gradients.drop_gradients(gradients.parameters_of(self._sender.access.optimizers))
             self.left_gradients = False
             warn(f"Batch {number} raised {error!r} again. It is left out, and the run goes on.")
             raise BatchSkipped from None

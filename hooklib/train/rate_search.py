@@ -84,7 +84,7 @@ def search(build: Callable[..., Any], optimizer: Any, train: Any, start: float, 
             found.losses.append(loss)
         return stop("the loss has blown up") if not math.isfinite(loss) or _has_blown_up(found.smoothed) else None
 
-    trainer = build(_stand_in(optimizer), hooks=[record], scheduler=rising, schedule_unit="step")
+    trainer = build(_stand_ins(optimizer), hooks=[record], scheduler=rising, schedule_unit="step")
     with loaders.side_pass(train), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "train_loss is")
         trainer.fit(train, max_steps=steps, report_every=1)
@@ -116,16 +116,23 @@ def leaving_no_trace(model: Any, optimizer: Any, modules: SideModules, device: t
                 parameter.grad = grad
 
 
-def _stand_in(optimizer: Any) -> Any:
-    """An optimizer over the same parameters with a state of its own. Each group's rate is its share of the first's."""
+def _stand_ins(optimizers: Any) -> list[Any]:
+    """Each group's rate is its share of the first's."""
+    twins = list(map(_twin, optimizers))
+    groups = [group for twin in twins for group in twin.param_groups]
+    rates = [float(group.pop("initial_lr", group["lr"]) or 0) for group in groups]
+    for group, rate in zip(groups, rates, strict=True):
+        group["lr"] = rate / rates[0] if rates[0] else 1.0
+    return twins
+
+
+def _twin(optimizer: Any) -> Any:
+    """An optimizer over the same parameters, with a state of its own."""
     optimizer = bare_optimizer(optimizer)
     shared: dict[int, Any] = {id(parameter): parameter for parameter in gradients.parameters_of(optimizer)}
     twin = shared[id(optimizer)] = object.__new__(type(optimizer))
     attributes = {name: value for name, value in vars(optimizer).items() if name != "step"}  # a scheduler's wrapper
     vars(twin).update(copy.deepcopy(attributes, shared))
-    rates = [float(group.pop("initial_lr", group["lr"]) or 0) for group in twin.param_groups]
-    for group, rate in zip(twin.param_groups, rates, strict=True):
-        group["lr"] = rate / rates[0] if rates[0] else 1.0
     return twin
 
 

@@ -61,7 +61,7 @@ class TrainStep:
         window: Window,
     ) -> None:
         self.window = window
-        self._optimizer = updates.rates.optimizer
+        self._optimizers = [rates.optimizer for rates in updates.members]
         self._sender = run.sender
         self._wants = run.sender.wants
         self._table = run.sender.table
@@ -69,12 +69,12 @@ class TrainStep:
         self._position = run.state.position
         self._skips = SkipStreak("batches")
         self._passes = Passes(run, objective, precision, window)
-        self._outsiders = Outsiders(run.model, self._optimizer, run.ranks) if run.ranks.size > 1 else None
+        self._outsiders = Outsiders(run.model, self._optimizers, run.ranks) if run.ranks.size > 1 else None
         self._updates = updates
         self._objective = objective
         self._scaler = precision.scaler
         self._scores = scores
-        self._zero_grad = gradients.clearer(self._optimizer)
+        self._zero_grad = gradients.clearer(self._optimizers)
         self._first_checks: Callable[[Extras | None], None] | None = None
         self._left: _Unpassed | _Passed | None = None
         self._gradients: dict[Tensor, Tensor | None] = {}  # between two calls of `fit`, those of an open window
@@ -130,7 +130,6 @@ class TrainStep:
 
     def update(self, interrupted_at: type | None = None) -> None:
         """Unscale once, let hooks look and clip, then step."""
-        optimizer = self._optimizer
         scaler = self._scaler
         window = self.window
         if interrupted_at:
@@ -143,17 +142,19 @@ class TrainStep:
             if self._outsiders:
                 self._outsiders.average_gradients()
             if scaler:
-                scaler.unscale_(optimizer)
+                for optimizer in self._optimizers:
+                    scaler.unscale_(optimizer)
             applied = self._updates.prepare(scaler is not None)
         if applied:
-            optimizer.step()  # not scaler.step: `prepare` has checked the gradients, after all edits
+            for optimizer in self._optimizers:
+                optimizer.step()  # not scaler.step: `prepare` has checked the gradients, after all edits
         if scaler:
             scaler.update()
             if not applied:
                 scalers.hold_floor(scaler)
         window.close(self._updates.dropped_non_finite)
         self._updates.complete(applied)
-        self._zero_grad(optimizer)
+        self._zero_grad()
 
     def flush(self) -> None:
         """Update with what has accumulated, if anything has."""
@@ -196,7 +197,7 @@ class TrainStep:
     def begin(self, first_checks: Callable[[Extras | None], None]) -> None:
         """`first_checks` is told what came with the first loss, before any update."""
         self._first_checks = first_checks
-        self._zero_grad(self._optimizer)
+        self._zero_grad()
         if self._outsiders:
             self._outsiders.equalise()
 
@@ -204,8 +205,8 @@ class TrainStep:
         """Leave the model without gradients. Those that an error has left are kept for `go_on`."""
         self._first_checks = None
         if (self._left or self.window.size) and not self._gradients:
-            self._gradients = {parameter: parameter.grad for parameter in gradients.parameters_of(self._optimizer)}
-        self._zero_grad(self._optimizer)
+            self._gradients = {parameter: parameter.grad for parameter in gradients.parameters_of(self._optimizers)}
+        self._zero_grad()
 
     def forget(self) -> None:
         """Give up the open window, and whatever an error has left."""
@@ -216,7 +217,7 @@ class TrainStep:
         self._gradients = {}
         self._passes.unsynchronised = None
         self._passes.left_gradients = False
-        self._zero_grad(self._optimizer)
+        self._zero_grad()
 
     def go_on(self) -> None:
         """Finish the batch that an error has cut off, from the event at which it was."""
@@ -236,7 +237,7 @@ class TrainStep:
         if self._passes.left_gradients and self.window.size:
             self._give_up()
         elif not self.window.size:
-            self._zero_grad(self._optimizer)
+            self._zero_grad()
         self._passes.left_gradients = False
         self._left = None
         self(left.batch, left.is_last, left.prepared)
@@ -248,7 +249,7 @@ class TrainStep:
             return
         if kind is e.OptimizerStepCompleted:
             self._updates.announce()
-            self._zero_grad(self._optimizer)
+            self._zero_grad()
         elif kind in e.OPTIMIZER_EVENTS:
             self.update(interrupted_at=kind)
         elif kind is BackwardCompleted or left.unchecked:

@@ -18,7 +18,7 @@ from hooklib.backend import randomness
 from hooklib.backend.loaders import side_pass
 from hooklib.backend.moving import mover
 from hooklib.backend.schedule_free import evaluation_weights, is_schedule_free
-from hooklib.backend.wrappers import bare_model, bare_optimizer, is_a
+from hooklib.backend.wrappers import bare_model, bare_optimizer, each_optimizer, is_a
 from hooklib.core import checks
 from hooklib.core import events as e
 from hooklib.core.directives import actions_on
@@ -72,14 +72,15 @@ class Trainer:
 
     Args:
         model: The model. It is moved to the device, and under `torchrun` wrapped in DDP.
-        optimizer: One torch optimizer over its parameters.
+        optimizer: A torch optimizer over its parameters, or a list of them, which make one update together.
         loss_fn: `f(outputs, targets)`. It returns the loss, or a mapping with `loss`, further values to report,
             and a `weight` in place of the batch size. Without it, the model's output must have a `loss`.
         hooks: A list of hooks, or a `HookRegistry`.
         metrics: By name, functions `f(outputs, targets)` or torchmetrics objects, for training and validation,
             or a `dataset_metric`.
         step_fn: `f(model, batch)`, in place of the forward pass and `loss_fn`. It returns what `loss_fn` does.
-        scheduler: A pure schedule or a torch scheduler, which the trainer steps.
+        scheduler: A pure schedule or a torch scheduler, which the trainer steps. For a list of optimizers, it may
+            be a list.
         schedule_unit: Whether that moves with each "epoch", the default, or with each "step".
         device: Where to train. "auto" is CUDA, else MPS, else the CPU.
         precision: "fp32", "bf16", "fp16", or "auto" for the best that a CUDA device has, and fp32 elsewhere.
@@ -101,7 +102,7 @@ class Trainer:
     def __init__(
         self,
         model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         loss_fn: Callable[[Any, Any], Any] | None = None,
         *,
         hooks: HookLike = (),
@@ -156,9 +157,9 @@ class Trainer:
         move = None if self._device.type == "cpu" else mover(self._device)
         splitter = Splitter(ranks, split_data)
         self._evaluator = Evaluator(unwrapped, self._objective, self._precision, named, self._device, move, splitter)
-        (rates,) = self._run.optimizers
-        window = Window(self._accumulate, rates.optimizer, self._scores.means, ranks)
-        updates = self._run.updates(rates, self._clip_norm)
+        members = list(self._run.optimizers)
+        window = Window(self._accumulate, [rates.optimizer for rates in members], self._scores.means, ranks)
+        updates = self._run.updates(members, self._clip_norm)
         self._step = TrainStep(self._run, updates, self._objective, self._precision, self._scores, window)
         self._pause = Pause()
         self._stop_cleared = False
@@ -279,7 +280,7 @@ class Trainer:
             split_data=self._evaluator.splitter.wanted,
             progress=False,
         )
-        optimizer = self._run.sender.access.optimizer
+        optimizer = self._run.sender.access.optimizers
         with rate_search.leaving_no_trace(self._model, optimizer, objective.modules, self._device):
             return rate_search.search(build, optimizer, train, start, end, steps)
 
@@ -291,7 +292,7 @@ class Trainer:
     def _weights_to_score(self, averaged: bool) -> AbstractContextManager[None]:
         access = self._run.sender.access
         if not averaged:
-            return evaluation_weights(access.optimizer)
+            return evaluation_weights(access.optimizers)
         self._run.roster.claims.check()
         if not access.averaged_weights:
             raise ValueError("There is no average: add EMA or SWA to the hooks, and fit until it has started.")
@@ -365,7 +366,7 @@ _ARGUMENTS = inspect.signature(Trainer).parameters.keys() - {"hooks"}
 
 def _default_hooks(optimizer: Any, progress: bool) -> list[TrainerHook]:
     hooks: list[TrainerHook] = [ProgressBar()] if progress else []
-    if is_schedule_free(bare_optimizer(optimizer)):
+    if any(is_schedule_free(bare_optimizer(one)) for one in each_optimizer(optimizer)):
         hooks.append(as_hook(ScheduleFree()))
     return hooks
 
@@ -387,10 +388,15 @@ def _first_checks(run: Lifecycle, rows: RowSchedule, extras: Extras | None) -> N
 def _check_torch_objects(model: Any, optimizer: Any) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {model!r}.")
+    for one in each_optimizer(optimizer) or [optimizer]:
+        _check_optimizer(one)
+
+
+def _check_optimizer(optimizer: Any) -> None:
     if isinstance(optimizer, type) or not all(
         hasattr(optimizer, name) for name in ("param_groups", "step", "zero_grad")
     ):
-        raise TypeError(f"optimizer must be one torch optimizer, not {optimizer!r}. For several, use attach.")
+        raise TypeError(f"optimizer must be a torch optimizer or a list, not {optimizer!r}. For a dict, use attach.")
     if hasattr(type(optimizer), "step") and not signatures.accepts(type(optimizer).step, 1):
         raise TypeError(f"{type(optimizer).__name__} needs a closure. Write the loop yourself, and use attach.")
 

@@ -17,10 +17,10 @@ class Window:
     the end. With equal batches that is the usual `loss / length`, and nothing is left to put right.
     """
 
-    def __init__(self, length: int, optimizer: Any, means: Means, ranks: Ranks) -> None:
+    def __init__(self, length: int, optimizers: list[Any], means: Means, ranks: Ranks) -> None:
         self.length = length
         self.size = 0
-        self._optimizer = optimizer
+        self._optimizers = optimizers
         self._means = means
         self._ranks = ranks
         self._sizes_agree = True
@@ -57,7 +57,7 @@ class Window:
         factor = self.length if self.size == 1 else _nonzero(self._first) * self.length / _nonzero(self._total())
         if isinstance(factor, Tensor) or factor != 1:
             with torch.no_grad():
-                gradients.multiply(gradients.gradients_of(gradients.parameters_of(self._optimizer)), factor)
+                gradients.multiply(gradients.gradients_of(gradients.parameters_of(self._optimizers)), factor)
 
     def close(self, drop_values: bool) -> None:
         if drop_values:

@@ -11,13 +11,19 @@ from pathlib import Path
 import accelerate
 import ignite.engine
 import ignite.handlers
+import keras
+import numpy as np
+import skorch
+import skorch.helper
 import torch
 import transformers
 from kit import Slope, sgd
 from torch.utils.data import DataLoader
 
 import hooklib as hl
+from hooklib.adapters import keras as keras_adapter
 from hooklib.adapters import lightning as lightning_adapter
+from hooklib.adapters import skorch as skorch_adapter
 from hooklib.adapters import transformers as transformers_adapter
 from hooklib.adapters.ignite import attach_engine
 
@@ -224,4 +230,70 @@ def in_ignite(job):
     return run.history
 
 
+class KerasSlope(keras.Model):
+    """Its weight is the job's, so that a test can look there."""
+
+    def __init__(self, job):
+        super().__init__()
+        vars(self)["job"] = job
+        self.w = self.add_weight(shape=(), initializer="zeros", dtype="float64")
+        self.w.value.data = job.model.w.data
+
+    def call(self, inputs):
+        return inputs
+
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return self.w.value * 1 if training else torch.tensor(self.job.val_loss(int(self.optimizer.iterations)))
+
+
+def in_keras(job):
+    """Its own scheduler callback goes by epochs, so here one sets the rate before each batch."""
+
+    def decay(batch, logs):
+        steps = job.scheduler.last_epoch = int(model.optimizer.iterations)
+        if steps:
+            model.optimizer.learning_rate = 0.9**steps if steps > 1 else 0.9 * model.optimizer.learning_rate
+
+    model = KerasSlope(job)
+    model.compile(keras.optimizers.SGD(1.0), loss="mse")
+    callback = keras_adapter.HooksCallback(job.hooks, writes_lr=True)
+    done = 0
+    if job.resume:
+        saved = torch.load(job.folder / "keras.pt")
+        model.w.assign(saved["w"]), model.optimizer.iterations.assign(saved["steps"])
+        callback.load_state_dict(saved["hooks"])
+        done = saved["steps"] // STEPS
+    data = np.ones((STEPS, 1)), np.ones((STEPS, 1))
+    callbacks = [keras.callbacks.LambdaCallback(on_train_batch_begin=decay), callback]
+    options = {"validation_data": data, "validation_freq": job.every // STEPS, "callbacks": callbacks, "verbose": 0}
+    model.fit(*data, batch_size=1, epochs=job.epochs, initial_epoch=done, **options)
+    job.folder.mkdir(exist_ok=True)
+    saved = {"w": job.model.w.item(), "steps": int(model.optimizer.iterations), "hooks": callback.state_dict()}
+    torch.save(saved, job.folder / "keras.pt")
+    return callback.run.history
+
+
+class SkorchSlope(skorch.NeuralNet):
+    job = None
+
+    def get_loss(self, y_pred, y_true, X=None, training=False):
+        return y_pred if training else torch.tensor(self.job.val_loss(len(self.history) * STEPS))
+
+
+def decay_by_step(t):
+    return 0.9**t
+
+
+def in_skorch(job):
+    SkorchSlope.job = job
+    scheduler = skorch.callbacks.LRScheduler("LambdaLR", lr_lambda=decay_by_step, step_every="batch")
+    callback = skorch_adapter.HooksCallback(job.hooks)
+    data = skorch.dataset.Dataset(np.ones(STEPS), np.ones(STEPS))
+    options = {"batch_size": 1, "lr": 1.0, "verbose": 0, "train_split": skorch.helper.predefined_split(data)}
+    net = SkorchSlope(job.model, torch.nn.MSELoss, callbacks=[scheduler, callback], max_epochs=job.epochs, **options)
+    net.fit(data)
+    return callback.run.history
+
+
 HOSTS = [in_trainer, in_own_loop, in_accelerate, in_lightning, in_pytorch_lightning, in_transformers, in_ignite]
+BY_EPOCHS = [in_keras, in_skorch]  # which validate at an epoch's end only, and leave saving to callbacks of their own

@@ -1,17 +1,31 @@
 """The same hooks and the same scripted metric give the same stop, real rates and journal in every loop."""
 
 import contextlib
+import itertools
 import re
 from pathlib import Path
 
 import pytest
-from hosts import HOSTS, Job, in_ignite, in_lightning, in_own_loop, in_own_loop_that_emits, in_trainer, in_transformers
+from hosts import (
+    BY_EPOCHS,
+    HOSTS,
+    Job,
+    in_ignite,
+    in_keras,
+    in_lightning,
+    in_own_loop,
+    in_own_loop_that_emits,
+    in_skorch,
+    in_trainer,
+    in_transformers,
+)
 from kit import at_attempt, at_batch, at_epoch, recorder
 
 import hooklib as hl
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "error::hooklib.HooklibWarning")
 every_host = pytest.mark.parametrize("host", HOSTS, ids=lambda host: host.__name__)
+with_keras_and_skorch = pytest.mark.parametrize("host", HOSTS + BY_EPOCHS, ids=lambda host: host.__name__)
 VALUES = [4, 2, 3, 3, 1, 3, 3, 3, 3, 0, 0, 0]
 
 
@@ -21,26 +35,25 @@ def plateau_hooks():
 
 def played(host, hooks, epochs, **options):
     job = Job(hooks, VALUES, epochs, **options)
-    hook, weights = recorder(
-        hl.GradientsClipped, hl.OptimizerStepCompleted, read=lambda e: (type(e), job.model.w.item())
-    )
+    moments = hl.EpochStarted, hl.OptimizerStepCompleted
+    hook, weights = recorder(*moments, read=lambda event: (type(event), job.model.w.item()))
     job.hooks = [*hooks, hook]
     history = host(job)
-    pairs = zip(weights, weights[1:], strict=False)  # noqa: RUF007
-    return (
-        history,
-        [before - after for (_, before), (kind, after) in pairs if kind is hl.OptimizerStepCompleted],
-        job.model.w.item(),
-    )
+    pairs = itertools.pairwise(weights)
+    rates = [before - after for (_, before), (kind, after) in pairs if kind is hl.OptimizerStepCompleted]
+    return history, rates, job.model.w.item()
 
 
 def expected_rates(every):
     return [0.9**t * 0.5 ** sum(t >= check * every for check in (4, 7)) for t in range(9 * every)]
 
 
-@every_host
 @pytest.mark.parametrize(
-    ("every", "accumulate"), [(2, 1), (1, 3), (4, 2)], ids=["each epoch", "each step", "every 2 epochs"]
+    ("host", "every", "accumulate"),
+    [
+        *((host, *cadence) for host in HOSTS for cadence in [(2, 1), (1, 3), (4, 2)]),
+        *[(in_keras, 2, 1), (in_keras, 4, 1), (in_skorch, 2, 1)],
+    ],
 )
 def test_the_same_stop_rates_and_journal(host, every, accumulate):
     history, rates, weight = played(host, plateau_hooks(), 24, every=every, accumulate=accumulate)
@@ -108,14 +121,14 @@ def test_clip_skip_stop_and_save(host):
     assert [*Path("run").rglob("asked*"), *Path("run").glob("checkpoint-1")]
 
 
-@every_host
+@with_keras_and_skorch
 def test_the_average_is_what_is_validated(host):
     job = Job([hl.EMA(0.5)], VALUES, 1)
     job.val_loss = lambda steps: job.model.w.item()
-    assert (host(job)["val_loss"], job.model.w.item()) == (pytest.approx([-1.45]), -1.9)
+    assert (host(job)["val_loss"], job.model.w.item()) == (pytest.approx([-1.45]), pytest.approx(-1.9))
 
 
-@every_host
+@with_keras_and_skorch
 def test_a_misspelt_metric_is_refused_by_the_first_validation(host):
     job = Job([hl.EarlyStopping("val_los")], VALUES, 9)
     with pytest.raises(hl.MetricNotFoundError, match="Did you mean 'val_loss'"):
@@ -129,6 +142,8 @@ COLUMNS = {
     "Lightning": in_lightning,
     "Transformers": in_transformers,
     "Ignite": in_ignite,
+    "Keras": in_keras,
+    "skorch": in_skorch,
 }
 LINES = (
     (Path(__file__).parents[2] / "docs" / "hosts.md")
@@ -165,7 +180,7 @@ IN_TRAINER = {
 }
 
 
-def probe(name, emitted=False):
+def probe(name, emitted=False, sees_gradients=True):
     """A hook that needs the event or directive of this name, and for an event the list of its calls."""
     if scope := re.fullmatch(r'around\("(\w+)"\)', name):
         return hl.around(scope[1], lambda: contextlib.nullcontext(seen.append(1))), (seen := [])
@@ -176,6 +191,8 @@ def probe(name, emitted=False):
     directive = hl.TrainingDirective(**EFFECTS[name][0])
     if emitted or name in ("skip_batch", "defer_step"):
         return at_batch(1, directive), None
+    if not sees_gradients:
+        return directive | hl.on(hl.OptimizerStepCompleted if name == "stop" else hl.EpochStarted), None
     return at_attempt(2 if name == "restart_schedule" else 1, directive), None
 
 
@@ -193,7 +210,7 @@ def check_effect(column, name, job, seen):
 def test_the_table_in_the_docs_is_true(column):
     for number, row in enumerate(ROWS):
         for name in re.findall(r"`([^`]+)`", row[0]):
-            hook, seen = probe(name)
+            hook, seen = probe(name, sees_gradients=column != "Keras")
             job = Job(
                 [hook, *[hl.saving_hook] * name.startswith("Checkpoint")],
                 VALUES,
@@ -207,7 +224,7 @@ def test_the_table_in_the_docs_is_true(column):
                 assert history.decisions if seen is None else seen, name
                 check_effect(column, name, job, seen)
             else:
-                with pytest.raises(ValueError, match=f"{hook.base_hook_name} .*({column}|your loop)"):
+                with pytest.raises(ValueError, match=f"{hook.base_hook_name} .*({column}|your loop|too late)"):
                     COLUMNS[column](job)
                 assert job.model.w == 0
             if cell == "emit":

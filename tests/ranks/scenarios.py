@@ -540,6 +540,50 @@ def a_search_for_the_rate_changes_nothing():
     assert searched == trainer(model=mlp(0.2)).fit(loader(shuffle=True), max_epochs=2)
 
 
+@scenario
+def a_gpt_loop_is_unchanged_by_passive_hooks_and_resumes():
+    import gpt_loop
+
+    same_weights(gpt_loop.with_hooks([hl.EMA(), hl.EarlyStopping(patience=99)], "gpt-passive")[0], gpt_loop.unchanged())
+    expected = gpt_loop.with_hooks(gpt_loop.active_hooks(), "gpt-unbroken")
+    everywhere_the_same(expected[1])
+    crash = at_attempt(17, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        gpt_loop.with_hooks([*gpt_loop.active_hooks(), crash], "gpt")
+    resumed = gpt_loop.with_hooks(gpt_loop.active_hooks(), "gpt")
+    same_weights(resumed[0], expected[0])
+    assert resumed[1] == expected[1]
+
+
+@scenario
+def a_list_of_optimizers_is_one_update():
+    model = mlp()
+    options = {"accumulate": 2, "clip_norm": 0.1, "precision": "fp16"}
+    trainer(model=model, optimizer=[sgd(model[0]), sgd(model[4])], **options).fit(batches(10), max_epochs=1)
+    (plain := trainer(**options)).fit(batches(10), max_epochs=1)
+    same_weights(model, plain.model)
+
+
+@scenario
+def a_rank_that_waits_in_report_says_what_to_do():
+    with pytest.MonkeyPatch.context() as patch, hl.attach([]) as run:
+        patch.setattr("hooklib.run.run._LONG_WAIT", 0.05)
+        if RANK == 0:
+            with pytest.warns(hl.HooklibWarning, match=r"must call run.report\(\)"):
+                run.report(val_loss=1)
+        else:
+            time.sleep(0.5), run.report()
+    assert run.history["val_loss"] == [1]
+
+
+@scenario
+def a_cut_on_one_rank_of_a_ddp_model_draws_a_warning():
+    model = DistributedDataParallel(mlp())
+    run = hl.attach([hl.scale_lr(0.5)], model=model, optimizer=sgd(model), distributed=False)
+    with run, pytest.warns(hl.HooklibWarning, match="on this rank alone"):
+        run.report(loss=1)
+
+
 def killed(kind):
     resumable(kind, f"killed-{kind}", at_batch(8, lambda: os.kill(os.getpid(), signal.SIGKILL)) | on_rank(1))
 

@@ -87,6 +87,7 @@ def test_a_mid_epoch_checkpoint_with_every_stateful_hook_resumes():
 
 ONLY_IN_OUR_OWN = [
     "outside",
+    "state",
     *("/loop/feed/failed", "/loop/feed/strayed"),
     *("/hooks/mean/wrapped/added_at/0", "/hooks/mean/wrapped/added_at/1", "/hooks/mean/wrapped/before"),
 ]
@@ -94,7 +95,7 @@ ONLY_IN_OUR_OWN = [
 
 def in_version_2(keys):
     rates = ["per_step", "loop_writes", "written_over_a_cut", "groups/0/built", "groups/0/written"]
-    return sorted({*keys, "averaged", "measured", *(f"/rates//{key}" for key in rates)})
+    return sorted({*keys, "averaged", "measured", "/position/passes", *(f"/rates//{key}" for key in rates)})
 
 
 def test_a_checkpoint_is_written_with_the_keys_of_version_2():

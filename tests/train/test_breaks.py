@@ -186,6 +186,7 @@ def test_an_error_in_a_pass_that_has_drawn_random_numbers_says_that_it_is_not_ex
         assert fitted.fit(batches(), max_epochs=1)["step"] == [4]
 
 
+@pytest.mark.filterwarnings("ignore:.*no epoch has ended so far")
 @pytest.mark.parametrize("anew", [False, True])
 def test_an_epoch_that_limits_cut_short_counts_once(anew):
     def fit(folder, limits):

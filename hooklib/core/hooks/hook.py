@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self, TypeAlias, TypeGuard
@@ -431,6 +432,9 @@ def as_hook(value: HookLike) -> TrainerHook:
         return value
     if isinstance(value, TrainingDirective):
         return DirectiveHook(value)
+    if isinstance(value, Mapping) and "type" in value:
+        hook: TrainerHook = pkgutil.resolve_name("hooklib:from_config")([value])[0]  # which knows all types
+        return hook
     if isinstance(value, Pipe):
         raise TypeError(f"{value!r} is a transformer, not a hook. Pipe a hook into it: my_hook | {value!r}.")
     if isinstance(value, type) or signatures.lacks_parentheses(value):

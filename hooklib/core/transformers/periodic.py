@@ -172,11 +172,13 @@ class _Counter(_Periodic):
         counter = self._counter(event)
         if counter is None:
             opening = opening_of(event)
+            name = event.access.optimizer_name if isinstance(event, e.TrainingEvent) else ""
+            key = f"calls of {name}" if name else "calls"
             if opening is None or opening != memory.get("opening"):
-                memory["calls"] = memory.get("calls", 0) + 1
+                memory[key] = memory.get(key, 0) + 1
             if opening:
                 memory["opening"] = opening
-            return period.is_due(memory["calls"])
+            return period.is_due(memory[key])
         n = getattr(event.identity, counter)
         if not period.is_due(n):
             if period.final and counter == "epoch" and n >= period.start and isinstance(event, e.CLOSING_EVENTS):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hooklib.core.directives import ACTIONS, TrainingDirective, actions
 from hooklib.core.dispatch.calling import Verdict, merged
+from hooklib.core.errors import warn
 from hooklib.core.events import EVENTS, STEP_EVENTS, TrainingEvent
 from hooklib.run.delivery.host import Host
 from hooklib.run.rates.optimizers import Optimizers
@@ -20,6 +21,11 @@ def apply(
         state.orders.check(handler.name, directive)
         for action in actions(directive):
             host.check(handler.name, action, kind)
+        if host.has_unseen_replicas and _concerns_rates(directive):
+            warn(
+                f"{handler.name} changes the rate on this rank alone, so the DDP model's replicas may drift apart. "
+                "Leave distributed=False out, and have the other ranks call run.report() with no values."
+            )
     effects = _change_rates(verdicts, optimizers)
     position = state.position
     inside_step = kind in STEP_EVENTS or kind not in EVENTS

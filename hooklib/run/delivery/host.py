@@ -36,6 +36,7 @@ class Host:
     advice: str = ""  # for any other event
     clips_first: bool = False  # before the optimizer events
     reports: tuple[str, ...] = ()  # metrics that it is known to report by itself
+    has_unseen_replicas: bool = False  # whether the model is in DDP, and the run is this rank's alone
     schedule_per_step: bool = False
 
     def can_send(self, need: Need) -> bool:
@@ -93,8 +94,6 @@ class Host:
                 f"Trigger it no later than {in_time[-1].__name__}, as in hook | on({in_time[-1].__name__})."
             )
         why = self.lacks.get(action)
-        if action == "disable_gradient_clipping" and self.clips_first:
-            why = why or "it clips first"
         if why is None and ACTIONS[action].kind == "batches" and not issubclass(kind, self.obeys.get(action, ())):
             why = f"it has no say over the batches at {kind.__name__}"
         if why is not None:

@@ -19,7 +19,7 @@ Change = Callable[[Any], Any]
 
 
 class Optimizers:
-    """The rates of each optimizer by name; a single one has the name "". The first counts the steps."""
+    """The rates of each optimizer by name; a single one has the name "", and those of a list their index."""
 
     def __init__(
         self,
@@ -38,12 +38,36 @@ class Optimizers:
             own = bare_scheduler(schedulers.get(name))
             self.by_name[name] = Rates(bare_optimizer(one), own, unit == "step", hosted, name in foreign, writes_lr)
         self.first = next(iter(self.by_name.values()), None)
+        self.are_joint = isinstance(optimizer, list | tuple)  # and so make one update together
+        self.counter = self.first  # whose steps are the run's
+        self._have_stepped: list[Rates] = []  # since the last review
         self.groups_built = {name: len(rates.optimizer.param_groups) for name, rates in self.by_name.items()}
         self._own_groups: set[tuple[int, ...]] = set()  # those that were there when the run last paused or loaded
         self._given_groups: set[tuple[int, ...]] = set()  # those that came while it was not running
 
     def __iter__(self) -> Iterator[Rates]:
         return iter(self.by_name.values())
+
+    @property
+    def take_turns(self) -> bool:
+        return len(self.by_name) > 1 and not self.are_joint
+
+    def together(self) -> list[Rates]:
+        """The first, with those that are part of its update."""
+        return list(self) if self.are_joint else list(self)[:1]
+
+    def note_turn(self, rates: Rates) -> None:
+        """One of several that step on their own is about to."""
+        if rates not in self._have_stepped:
+            self._have_stepped.append(rates)
+        if rates is self.first:
+            self.counter = rates
+
+    def review_counter(self) -> None:
+        """After an epoch: if the one that counts has rested while another worked, that one takes over."""
+        if self._have_stepped and self.counter not in self._have_stepped:
+            self.counter = next(rates for rates in self if rates in self._have_stepped)
+        self._have_stepped = []
 
     def groups(self) -> list[tuple[str, Group]]:
         """Every group with its id."""
@@ -159,6 +183,7 @@ class Optimizers:
     def state_dict(self) -> dict[str, Any]:
         return {
             name: rates.state_dict()
+            | ({"counts": True} if rates is self.counter and rates is not self.first else {})
             | {"schedule": None if rates.pure is rates.original else stored.dump(rates.pure or Constant())}
             for name, rates in self.by_name.items()
         }
@@ -178,6 +203,7 @@ class Optimizers:
 
     def load_state_dict(self, state: Mapping[str, Any], changes: Sequence[Change], step: int, epochs_done: int) -> None:
         """`changes` lead from the original schedule to the saved one, where that was code and is not stored."""
+        self.counter = next((rates for name, rates in self.by_name.items() if state[name].get("counts")), self.first)
         for name, rates in self.by_name.items():
             schedule = _schedule_to_resume(rates.original, state[name]["schedule"], changes)
             rates.load_state_dict(state[name], schedule, step if rates.per_step else epochs_done)
@@ -224,10 +250,17 @@ def _members(group: Group) -> tuple[int, ...]:
 def _by_name(optimizer: Any) -> dict[str, Any]:
     if optimizer is None:
         return {}
-    optimizers = dict(optimizer) if isinstance(optimizer, Mapping) else {"": optimizer}
+    if isinstance(optimizer, list | tuple):
+        optimizers = {str(index): one for index, one in enumerate(optimizer)}
+        if not optimizer or len(set(map(id, optimizer))) < len(optimizer):
+            raise ValueError("A list of optimizers must have at least one, and each only once.")
+    else:
+        optimizers = dict(optimizer) if isinstance(optimizer, Mapping) else {"": optimizer}
     for candidate in optimizers.values():
         if isinstance(candidate, type) or not hasattr(candidate, "param_groups"):
-            raise TypeError(f"optimizer must be a torch optimizer, or a dict of them by name, not {candidate!r}.")
+            raise TypeError(
+                f"optimizer must be a torch optimizer, a list of them or a dict by name, not {candidate!r}."
+            )
     return optimizers
 
 
@@ -236,6 +269,8 @@ def _schedulers_for(optimizers: Mapping[str, Any], scheduler: Any) -> Mapping[st
         return {}
     if not optimizers:
         raise ValueError("A scheduler needs its optimizer: pass optimizer=... as well.")
+    if isinstance(scheduler, list | tuple):
+        return _from_a_list(optimizers, scheduler)
     if not isinstance(scheduler, Mapping):
         owner = bare_optimizer(getattr(bare_scheduler(scheduler), "optimizer", None))
         owners = [name for name, optimizer in optimizers.items() if bare_optimizer(optimizer) is owner]
@@ -245,6 +280,19 @@ def _schedulers_for(optimizers: Mapping[str, Any], scheduler: Any) -> Mapping[st
             f"There is no optimizer {name!r} for that scheduler. {suggest(name, filter(None, optimizers))}"
         )
     return scheduler
+
+
+def _from_a_list(optimizers: Mapping[str, Any], schedulers: Sequence[Any]) -> dict[str, Any]:
+    """A torch scheduler knows its optimizer, and any other goes by its place."""
+    if len(schedulers) > len(optimizers):
+        raise ValueError(f"There are {len(schedulers)} schedulers for {len(optimizers)} optimizers. Give each one.")
+    found: dict[str, Any] = {}
+    for place, scheduler in zip(optimizers, schedulers, strict=False):
+        owners = _schedulers_for(optimizers, scheduler)
+        name = next(iter(owners)) if len(owners) == 1 else place
+        if scheduler is not None and found.setdefault(name, scheduler) is not scheduler:
+            raise ValueError(f"Optimizer {name} has two schedulers. Join them with torch's ChainedScheduler.")
+    return found
 
 
 def _names(optimizers: Mapping[str, Any]) -> str:

@@ -123,6 +123,12 @@ class Rates:
             self._lent = False
             self._show()
 
+    def leave_real(self) -> None:
+        """After a run: show the real rate to whoever looks, until `take_back`."""
+        self.refresh()
+        self._lent = True
+        self._show()
+
     def advance(self) -> None:
         """A unit has finished: move the schedule, if it is ours to move."""
         if self._restarted and not (self.foreign and self.torch):
@@ -209,8 +215,11 @@ class Rates:
         self._restarted = state["restarted"]
         self.used = state["used"]
         for rate, saved in zip(self._rates, state["groups"], strict=False):
+            was_left_real = math.isclose(
+                rate.scheduled, saved["scheduled"] * saved["stretch"] * saved["factor"], rel_tol=1e-6
+            )
             for name in _SAVED:
-                if name != "scheduled" or not self.foreign or self._restarted:
+                if name != "scheduled" or not self.foreign or self._restarted or was_left_real:
                     setattr(rate, name, saved[name])
         if self.torch:
             self.torch.start = state["start"]

@@ -17,7 +17,7 @@ from hooklib.core import checks
 from hooklib.run.saving.saver import Location, Saver
 from hooklib.run.saving.snapshot import Snapshot
 
-_BY_RANK = ("random", "loop", "measured")
+_BY_RANK = ("random", "loop", "measured", "state")
 
 
 class FolderSaver(Saver):

@@ -18,16 +18,16 @@ __tracebackhide__ = True
 
 
 class Saver:
-    """This one writes nothing, as in a replay."""
+    """How a host writes a checkpoint when a hook asks. Subclass it, and define `write`."""
 
     has_folder = False  # whether the run keeps its checkpoints itself, and so also saves at its end and on a signal
 
     def next_path(self, tag: str | None, epoch: int, step: int) -> Location | None:
-        """Where the next checkpoint will be. Without a path, hooks do not get the checkpoint events."""
+        """Where the checkpoint of this `tag`, `epoch` and `step` will be. If None, hooks get no events of it."""
         return None
 
     def write(self, tag: str | None, path: Location | None, snapshot: Callable[[], Snapshot]) -> None:
-        """Write it. A host that has checkpoints of its own has no need of `snapshot`."""
+        """Write the checkpoint of this `tag` at `path`. `snapshot` gives all its state, for a host that has none."""
 
     def close(self) -> None:
         """Let go of the place where they go."""
@@ -40,12 +40,20 @@ class Checkpoints:
         self._sender = sender
         self._snapshots = snapshots
         self._loop_state: Callable[[], Any] | None = None
+        self._at_the_top: Snapshot = {}
         self._saved_at: object = None
         self._announced: object = None  # a save that hooks have heard of, and that is not yet written
 
     def include(self, loop_state: Callable[[], Any]) -> None:
         """Until `close`, also save what the loop knows, such as its place in the data."""
         self._loop_state = loop_state
+
+    def note_the_top(self) -> None:
+        """Until `forget_the_top`, checkpoints have the loop's own state as it is now, at the start of a pass."""
+        self._at_the_top = self._snapshots.of_the_loop()
+
+    def forget_the_top(self) -> None:
+        self._at_the_top = {}
 
     def save_requested(self) -> None:
         orders = self._state.orders
@@ -99,7 +107,7 @@ class Checkpoints:
             self._sender.send(CheckpointSaved, path=path)
 
     def _snapshot(self) -> Snapshot:
-        return self._snapshots.whole() | {"loop": self._loop_state and self._loop_state()}
+        return self._snapshots.whole() | {"loop": self._loop_state and self._loop_state()} | self._at_the_top
 
     def _moment(self) -> object:
         history = self._state.history

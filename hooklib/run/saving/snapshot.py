@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hooklib.backend import training_state
+from attrs import asdict
+
+from hooklib.backend import randomness, training_state
 from hooklib.backend.checkpoints import format
 from hooklib.backend.ranks import Ranks
 from hooklib.backend.training_state import TrainingState
@@ -15,10 +17,11 @@ from hooklib.core.hooks.state import state_of
 from hooklib.run.delivery.sender import Sender
 from hooklib.run.history.history import dump_history, load_history
 from hooklib.run.rates.optimizers import Optimizers
+from hooklib.run.saving.loop_state import LoopState
 from hooklib.run.saving.migration import upgraded
 from hooklib.run.saving.placement import Placement
 from hooklib.run.state.orders import Orders
-from hooklib.run.state.position import Phase, Position
+from hooklib.run.state.position import Passes, Phase, Position
 from hooklib.run.state.run_state import RunState
 
 Snapshot = dict[str, Any]
@@ -26,13 +29,21 @@ Snapshot = dict[str, Any]
 
 class Snapshots:
     def __init__(
-        self, state: RunState, sender: Sender, optimizers: Optimizers, ranks: Ranks, model: Any, scaler: Any
+        self,
+        state: RunState,
+        sender: Sender,
+        optimizers: Optimizers,
+        ranks: Ranks,
+        model: Any,
+        scaler: Any,
+        loop_state: LoopState,
     ) -> None:
         self._state = state
         self._sender = sender
         self._optimizers = optimizers
         self._ranks = ranks
         self._model = model
+        self._loop_state = loop_state
         self.placement = Placement(model, optimizers, sender)
         self._objects = TrainingState(
             model,
@@ -62,7 +73,20 @@ class Snapshots:
     def whole(self) -> Snapshot:
         """The run's state, with the model, optimizers and random streams."""
         streams = self.placement.capture_streams()
-        return self.own() | self._objects.state_dict() | {"random": streams}
+        return self.own() | self._objects.state_dict() | {"random": streams, "state": self._loop_state.state_dict()}
+
+    def record(self) -> Snapshot:
+        """What a closed run still tells."""
+        state = self._state
+        return {"run_id": state.id, "position": _dump_position(state.position), "history": dump_history(state.history)}
+
+    def load_record(self, record: Mapping[str, Any]) -> None:
+        position = _load_position(record["position"])
+        self._state.load(record["run_id"], position, Orders(), load_history(record["history"]), {}, 0.0)
+
+    def of_the_loop(self) -> Snapshot:
+        """The part of the whole that a loop's body moves before its update."""
+        return {"random": randomness.capture(self._sender.access.device), "state": self._loop_state.quick_copy()}
 
     def check_storable(self, whole: bool, further: Mapping[tuple[str, ...], Callable[[], Any]]) -> None:
         from hooklib.backend.checkpoints.storable import check_parts
@@ -71,6 +95,7 @@ class Snapshots:
         parts = {("hooks", key): hook.state_dict for key, hook in hooks.items()} | dict(further)
         if whole:
             parts[()] = self._objects.state_dict
+            parts[("state",)] = self._loop_state.state_dict
         self._ranks.on_each(lambda: check_parts(parts))
 
     def check(self, snapshot: Mapping[str, Any], subject: str) -> None:
@@ -111,6 +136,8 @@ class Snapshots:
         self._optimizers.load_state_dict(snapshot["rates"], in_order, position.step, position.epochs_done)
         sender.update_access()
         if _is_whole(snapshot):
+            is_own = snapshot["world_size"] == self._ranks.size or self._ranks.rank == 0  # or all would draw alike
+            self._loop_state.load_state_dict(snapshot.get("state", {}), generators=is_own)
             self.placement.restore_streams(snapshot["random"])
         if snapshot["world_size"] != self._ranks.size:
             warn(
@@ -146,6 +173,7 @@ def _dump_position(position: Position) -> dict[str, Any]:
         "cut_short": position.phase is Phase.CUT_SHORT,
         "reported": position.reported,
         "epoch_began_at": position.epoch_began_at,
+        "passes": position.passes and asdict(position.passes),
     }
 
 
@@ -164,6 +192,7 @@ def _load_position(stored: Mapping[str, Any]) -> Position:
         phase=phase,
         reported=stored["reported"],
         epoch_began_at=stored["epoch_began_at"],
+        passes=Passes(**stored["passes"]) if stored.get("passes") else None,
     )
 
 

@@ -21,8 +21,9 @@ class Orders:
     saves: list[str | None] = field(factory=list)
     skipper: str = ""  # the hook that last skipped an update or a batch, for a warning. It is not stored.
 
-    # These two sum up the others, so that a step which has no order looks at nothing else.
+    # These sum up the others, so that a step which has no order looks at nothing else.
     concern_update: bool = field(init=False)
+    is_unsettled: bool = field(init=False)  # whether something waits for a point between updates
     needs_pause: bool = field(init=False)
 
     def __attrs_post_init__(self) -> None:
@@ -93,4 +94,5 @@ class Orders:
 
     def _sum_up(self) -> None:
         self.concern_update = bool(self.clipper or self.skip_reason)
-        self.needs_pause = bool(self.saves or self.end_epoch)
+        self.is_unsettled = bool(self.saves)
+        self.needs_pause = self.is_unsettled or self.end_epoch

@@ -15,6 +15,15 @@ class Phase(enum.Enum):
 
 
 @define
+class Passes:
+    """Of the body of a loop over `run.steps`."""
+
+    done: int
+    had_rows_before: bool  # the loop
+    reports: int = 0  # in the pass in hand
+
+
+@define
 class Position:
     epoch: int = 0
     batch: int = 0
@@ -26,6 +35,7 @@ class Position:
     phase: Phase = Phase.BETWEEN
     epoch_began_at: int = 0  # the step
     reported: bool = False  # whether a row for the epoch's end has been added since the last update
+    passes: Passes | None = None  # in a run that goes by them
 
     @property
     def in_epoch(self) -> bool:
@@ -73,6 +83,25 @@ class Position:
     def take_back_batches(self, count: int) -> None:
         self.batch -= count
         self.global_batch_step -= count
+
+    def go_by_passes(self, had_rows_before: bool) -> None:
+        self.passes = Passes(self.step, had_rows_before)
+
+    def go_by_epochs(self) -> None:
+        self.passes = None
+
+    def report_in_pass(self) -> None:
+        assert self.passes
+        self.passes.reports += 1
+
+    def forget_pass(self) -> None:
+        assert self.passes
+        self.passes.reports = 0
+
+    def end_pass(self) -> None:
+        assert self.passes
+        self.passes.done += 1
+        self.passes.reports = 0
 
     def attempted(self) -> None:
         self.attempts += 1

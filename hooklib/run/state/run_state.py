@@ -65,6 +65,13 @@ class RunState:
         rows[-1].update(amended)
         self.metrics = self.metrics.updated(values, len(rows))
 
+    def merge_epochs(self) -> None:
+        """Each report so far has counted as an epoch. They turn out to be the start of the first."""
+        for row in self.history.rows:
+            row["epoch"] = 1
+        self.position.start_epoch(1)
+        self.position.open_epoch()
+
     def load(
         self,
         run_id: str,

@@ -8,8 +8,12 @@ from types import FrameType
 from typing import Any
 
 from hooklib.run.delivery.claims import Claims
+from hooklib.run.rates.optimizers import Optimizers
+from hooklib.run.rates.rates import Rates
 from hooklib.run.state.position import Phase
 from hooklib.run.state.run_state import RunState
+from hooklib.run.updates.joint import JointUpdate
+from hooklib.run.updates.save_points import SavePoints
 from hooklib.run.updates.updates import Updates
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -22,17 +26,21 @@ class StepHooks:
 
     Args:
         ensure_epoch: Starts an epoch if none is open.
-        save_point: Writes the saves that hooks have asked for, if they are written right after a step.
+        save_points: None if the host settles between updates by itself.
+        joint: For an optimizer in a list, what they share.
     """
 
     def __init__(
         self,
+        rates: Rates,
+        optimizers: Optimizers,
         updates: Updates,
         state: RunState,
         claims: Claims,
         scaler: Any,
         ensure_epoch: Callable[[], None],
-        save_point: Callable[[], None] | None,
+        save_points: SavePoints | None,
+        joint: JointUpdate | None,
     ) -> None:
         self._updates = updates
         self._position = state.position
@@ -40,11 +48,14 @@ class StepHooks:
         self._claims = claims
         self._scaler = scaler
         self._ensure_epoch = ensure_epoch
-        self._save_point = save_point
+        self._rates = rates
+        self._note_turn = optimizers.note_turn if optimizers.take_turns else None
+        self._save_points = save_points
+        self._joint = joint
         self._frame: FrameType | None = None  # of the step in hand
         self._applied = False
         self._blocked = False
-        optimizer = updates.rates.optimizer
+        optimizer = rates.optimizer
         # A subclass that calls super().step() fires the hooks twice. The root class has a `step` too.
         self._may_nest = len([cls for cls in type(optimizer).__mro__ if "step" in vars(cls)]) > 2
         self._handles = (optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after))
@@ -56,7 +67,7 @@ class StepHooks:
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._updates.rates.take_back(applied=False)
+        self._rates.take_back(applied=False)
 
     def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         if self._may_nest:
@@ -69,6 +80,13 @@ class StepHooks:
             return None
         if self._position.phase is _BETWEEN or self._claims.lost:
             self._ensure_epoch()
+        if self._save_points and (self._note_turn or self._orders.is_unsettled):
+            self._save_points.before(optimizer)
+        if self._note_turn:
+            self._note_turn(self._rates)
+        if self._joint:
+            self._joint.before(optimizer, has_closure=any(map(callable, [*args[1:], kwargs.get("closure")])))
+            return None
         if len(args) > 1 and callable(args[1]):
             return (args[0], self._preparing(args[1], optimizer), *args[2:]), kwargs
         if kwargs and kwargs.get("closure"):
@@ -84,10 +102,14 @@ class StepHooks:
             if sys._getframe(1) is not self._frame:
                 return
             self._frame = None
-        if not self._blocked:
+        if self._blocked:
+            return
+        if self._joint is None:
             self._updates.complete(self._applied)
-            if self._save_point and self._orders.saves:
-                self._save_point()
+        elif not self._joint.after(optimizer):
+            return
+        if self._save_points and (self._note_turn or self._orders.is_unsettled):
+            self._save_points.after(optimizer)
 
     def _prepare_under_a_scaler(self, optimizer: Any) -> None:
         """Whether there is one shows in the run's `scaler`, or in what it has left on a fused optimizer."""
@@ -102,7 +124,7 @@ class StepHooks:
     def _preparing(self, closure: Callable[[], Any], optimizer: Any) -> Callable[[], Any]:
         """With a closure, the gradients exist only once the optimizer has called it."""
         self._applied = False
-        self._updates.rates.lend()  # some optimizers read the rate before they call the closure
+        self._rates.lend()  # some optimizers read the rate before they call the closure
         is_first_call = True
 
         def wrapped() -> Any:

@@ -13,6 +13,7 @@ from hooklib.core.access import TrainingAccess
 from hooklib.core.events import GradientsClipped, GradientsUnscaled, OptimizerStepCompleted, OptimizerStepStarting
 from hooklib.run.delivery.lapses import SkipStreak
 from hooklib.run.delivery.sender import Sender
+from hooklib.run.rates.optimizers import Optimizers
 from hooklib.run.rates.rates import Rates
 from hooklib.run.state.run_state import RunState
 
@@ -24,6 +25,7 @@ class Updates:
     """A loop calls `prepare` when the true gradients are there, steps if told to, and calls `complete`.
 
     Args:
+        members: The rates of the optimizers that make the update.
         replicas: Those that must follow a hook's freezing after each update.
         clip_norm: The loop's own limit, which a directive overrides.
     """
@@ -32,12 +34,15 @@ class Updates:
         self,
         sender: Sender,
         state: RunState,
-        rates: Rates,
+        optimizers: Optimizers,
+        members: list[Rates],
         model: Any,
         replicas: Replicas | None,
         clip_norm: float | None = None,
     ) -> None:
-        self.rates = rates
+        self.members = members
+        self._optimizers = optimizers
+        self._first = members[0]
         self.dropped_non_finite = False  # whether a hook skipped the last update, and its gradients were not finite
         self._sender = sender
         self._wants = sender.wants
@@ -46,7 +51,6 @@ class Updates:
         self._model = model
         self._replicas = replicas
         self._clip_norm = clip_norm
-        self._counts_steps = rates.optimizer is sender.access.optimizer
         self._mode_watch = sender.mode_watch
         self._skips = SkipStreak("updates")
         self._model_order: dict[Any, int] = {}
@@ -54,7 +58,7 @@ class Updates:
     def prepare(self, guard: bool = False, overflowed: bool = False) -> bool:
         """Whether to step. With `guard`, gradients that are not finite are never applied."""
         wants = self._wants
-        if self._counts_steps:
+        if self._optimizers.counter is self._first:
             self._position.attempted()
         self.dropped_non_finite = False
         if self._mode_watch.suspicion:
@@ -71,7 +75,8 @@ class Updates:
             self._clip(parameters)
             if not self._may_step(parameters, guard, overflowed):
                 return False
-        self.rates.lend()
+        for rates in self.members:
+            rates.lend()
         return True
 
     def go_on(self, interrupted_at: type, guard: bool) -> bool:
@@ -83,7 +88,8 @@ class Updates:
             self._sender.send(GradientsClipped)
         if not self._may_step(parameters, guard, overflowed=False):
             return False
-        self.rates.lend()
+        for rates in self.members:
+            rates.lend()
         return True
 
     def announce(self) -> None:
@@ -93,16 +99,16 @@ class Updates:
             self._replicas.follow_freezing()
 
     def complete(self, applied: bool) -> None:
-        rates = self.rates
-        rates.take_back(applied)
-        if rates.per_step:
-            held = self._orders.pop_skip_scheduler()
-            if applied and not held:
+        held = self._first.per_step and self._orders.pop_skip_scheduler()
+        for rates in self.members:
+            rates.take_back(applied)
+            if rates.per_step and applied and not held:
                 rates.advance()
-        if applied and self._counts_steps:
+        if applied and self._optimizers.counter is self._first:
             self._position.stepped()
             if self._wants[OptimizerStepCompleted]:
-                self._sender.send(OptimizerStepCompleted)
+                is_first = self._first is self._optimizers.first
+                self._sender.send(OptimizerStepCompleted, None if is_first else self._access())
         if self._replicas:
             self._replicas.follow_freezing()
 
@@ -138,7 +144,7 @@ class Updates:
             event = self._sender.send(OptimizerStepStarting, self._access(), **payload)
             skipped = event.skip_optimizer_step and reason is None  # through a changed copy
         skipped = skipped or self._orders.skip_reason is not None
-        if skipped and self._counts_steps:
+        if skipped and self._optimizers.counter is self._first:
             self._skips.add(self._position.attempts, self._skipper())
         finite = are_finite() if guard or skipped else True
         self.dropped_non_finite = skipped and not finite
@@ -154,16 +160,18 @@ class Updates:
 
     def _access(self) -> TrainingAccess:
         """Of several optimizers, each sends its events with itself as `event.optimizer`."""
-        if self._counts_steps:
+        if self._first is self._optimizers.first:
             return self._sender.access
-        return evolve(self._sender.access, optimizer=self.rates.optimizer, real_rates=self.rates.real)
+        name = next(name for name, rates in self._optimizers.by_name.items() if rates is self._first)
+        own = {"optimizer": self._first.optimizer, "optimizers": (self._first.optimizer,), "optimizer_name": name}
+        return evolve(self._sender.access, real_rates=self._first.real, **own)
 
     def _parameters(self) -> list[Any]:
-        """The optimizer's parameters in the model's order, in which a hand-written loop sums their norms."""
-        groups = self.rates.optimizer.param_groups
+        """The optimizers' parameters in the model's order, in which a hand-written loop sums their norms."""
+        groups = [group for rates in self.members for group in rates.optimizer.param_groups]
         own = [parameter for group in groups for parameter in group["params"]]
         if len(groups) == 1 or not is_module(self._model):
             return own
         if not self._model_order:
             self._model_order = {parameter: index for index, parameter in enumerate(self._model.parameters())}
-        return sorted(own, key=lambda parameter: self._model_order.get(parameter, -1))
+        return sorted(dict.fromkeys(own), key=lambda parameter: self._model_order.get(parameter, -1))

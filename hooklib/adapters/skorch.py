@@ -1,0 +1,109 @@
+"""Hooks in skorch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from attrs import evolve
+
+from hooklib.adapters import Bridge, HasRun, Host
+from hooklib.core.errors import require
+from hooklib.core.events import BatchCompleted
+
+__all__ = ["HooksCallback"]
+
+_skorch = require("skorch", "skorch", "hooklib.adapters.skorch")
+
+HOST = Host(
+    "skorch",
+    sends=(*Host.UPDATE_EVENTS, BatchCompleted, "validation"),
+    obeys=("stop_after_step", *Host.UPDATE_DIRECTIVES),
+    lacks={"save_tags": "it saves through its own callbacks. Use skorch's Checkpoint, or pickle the net"},
+)
+
+
+class HooksCallback(HasRun, _skorch.callbacks.Callback):  # type: ignore[name-defined, misc]
+    """`NeuralNet(..., callbacks=[HooksCallback(hooks)])`. Its `valid_loss` is our `val_loss`.
+
+    `fit` starts a new run. `partial_fit` goes on with it, also after a stop, and after the net was pickled.
+
+    Args:
+        hooks: A list of hooks, or a `HookRegistry`.
+
+    >>> HooksCallback([hl.EarlyStopping("valid_loss")]).hooks
+    [EarlyStopping('valid_loss')]
+    """
+
+    _saved: dict[str, Any] | None = None  # the run's state, in a copy of a fitted net
+
+    def __init__(self, hooks: Any) -> None:
+        self.hooks = hooks  # as it is, for scikit-learn's `clone`
+
+    def initialize(self) -> HooksCallback:
+        """Forget the run. skorch calls this when a `fit` starts afresh."""
+        if self._latest:
+            self._bridge.fail()
+        self._latest = None
+        self._closed_run = None
+        self._saved = None
+        return self
+
+    def on_train_begin(self, net: Any, **_: Any) -> None:
+        if self._latest:
+            self._bridge.fail()  # skorch tells its callbacks of no exception, so it may still be open
+        saved = self._bridge.state_dict() if self._latest else self._saved
+        callbacks = [callback for _, callback in net.callbacks_]
+        self._latest = Bridge(
+            self.hooks,
+            evolve(HOST, clips_first=any(isinstance(one, _skorch.callbacks.GradientNormClipping) for one in callbacks)),
+            validates=bool(net.train_split),
+            model=net.module_,
+            optimizer=net.optimizer_,
+            foreign=[""] if any(isinstance(one, _skorch.callbacks.LRScheduler) for one in callbacks) else [],
+        )
+        self._saved = None
+        if saved and net.history:
+            self._bridge.resume(saved, step=0, clear_stop=True)
+        self._bridge.begin(max_epochs=len(net.history) + net.max_epochs)
+
+    def on_epoch_begin(self, net: Any, **_: Any) -> None:
+        self._bridge.start_epoch(len(net.history))
+        if self._bridge.should_stop:
+            self._bridge.block_steps()
+
+    def on_batch_begin(self, net: Any, training: bool = False, **_: Any) -> None:
+        if training:
+            self._bridge.count_batch()
+        else:
+            self._bridge.open_validation()
+
+    def on_batch_end(self, net: Any, training: bool = False, loss: Any = None, **_: Any) -> None:
+        if training and self._bridge.in_epoch:
+            self._bridge.complete_batch(loss.detach(), weight=net.history[-1]["batches"][-1].get("train_batch_size"))
+            self._bridge.settle()
+            if self._bridge.should_stop:
+                self._bridge.block_steps()  # skorch can be stopped only at an epoch's end
+
+    def on_epoch_end(self, net: Any, **_: Any) -> None:
+        bridge = self._bridge
+        values = {name: value for name, value in net.history[-1].items() if _is_a_metric(name)}
+        validation = {f"val_{name[6:]}": values.pop(name) for name in list(values) if name.startswith("valid_")}
+        bridge.hold(values)
+        bridge.close_validation(validation, len(net.history))
+        bridge.end_epoch()
+        bridge.settle()
+        if bridge.should_stop:
+            raise KeyboardInterrupt  # skorch's way to stop
+
+    def on_train_end(self, net: Any, **_: Any) -> None:
+        if self._bridge.in_epoch:  # a real Ctrl-C, which skorch swallows
+            self._bridge.fail()
+        else:
+            self._bridge.finish()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_saved": self._bridge.state_dict() if self._latest else self._saved}
+
+
+def _is_a_metric(name: str) -> bool:
+    return name != "dur" and not name.endswith(("_best", "_batch_count")) and not name.startswith("event_")
