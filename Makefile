@@ -22,6 +22,8 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/kills.py
 	$(BIN)/python benchmarks/breaks.py
+	$(BIN)/python benchmarks/saving.py
+	$(BIN)/python benchmarks/recovery.py
 
 notebooks: .venv/has-test
 	$(BIN)/jupyter-execute --inplace notebooks/*.ipynb

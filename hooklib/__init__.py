@@ -7,7 +7,18 @@ from hooklib import old_pickles as _old_pickles
 from hooklib import schedules
 from hooklib.backend.param_groups import apply_training_directive
 from hooklib.core.access import StepIdentity, TrainingAccess
-from hooklib.core.directives import TrainingDirective, merge, restart_schedule, save, scale_lr, set_lr, skip_step, stop
+from hooklib.core.directives import (
+    TrainingDirective,
+    merge,
+    restart_schedule,
+    rollback,
+    save,
+    scale_lr,
+    set_lr,
+    skip_step,
+    snapshot,
+    stop,
+)
 from hooklib.core.errors import CheckpointError, DirectiveConflictError, HooklibWarning, MetricNotFoundError
 from hooklib.core.events import (
     BackwardCompleted,
@@ -30,6 +41,7 @@ from hooklib.core.events import (
     RunResumed,
     TrainingEvent,
     ValidationCompleted,
+    WeightsNeeded,
     WeightsValidated,
 )
 from hooklib.core.hooks.builders import chain, saving_hook, static_hook_class, transformer
@@ -49,6 +61,7 @@ from hooklib.monitors.monitor import MetricMonitor
 from hooklib.monitors.patience import share_of_remaining
 from hooklib.monitors.plateaus import ChangeSchedulerOnPlateauCallback, ReduceLROnPlateau, RestartScheduleOnPlateau
 from hooklib.monitors.prune import Prune, PruneCallback
+from hooklib.monitors.save_best import SaveBest
 from hooklib.monitors.stopping import EarlyStopping, EarlyStoppingCallback, KeepBest
 from hooklib.schedules import (
     Constant,
@@ -115,11 +128,13 @@ __all__ = [
     "ProgressBar",
     "Prune",
     "PruneCallback",
+    "Recover",
     "ReduceLROnPlateau",
     "RestartScheduleOnPlateau",
     "Run",
     "RunCompleted",
     "RunResumed",
+    "SaveBest",
     "Schedule",
     "SkipNonFinite",
     "StaticHook",
@@ -134,6 +149,7 @@ __all__ = [
     "TrainingEvent",
     "Transformer",
     "ValidationCompleted",
+    "WeightsNeeded",
     "WeightsValidated",
     "above",
     "after",
@@ -171,6 +187,7 @@ __all__ = [
     "rescale",
     "restart_at",
     "restart_schedule",
+    "rollback",
     "runs_after",
     "save",
     "saving_hook",
@@ -179,6 +196,8 @@ __all__ = [
     "set_lr",
     "share_of_remaining",
     "skip_step",
+    "snapshot",
+    "spike",
     "static_hook_class",
     "stop",
     "tensors",
@@ -202,8 +221,10 @@ if _typing.TYPE_CHECKING:
     from hooklib.algorithms.gauges import GradNorm, PeakMemory, Throughput
     from hooklib.algorithms.gradient_hooks import GradientNoise, SkipNonFinite
     from hooklib.algorithms.losses import Distill, Mixup
+    from hooklib.algorithms.recover import Recover
     from hooklib.algorithms.sam import SAM
-    from hooklib.backend.checkpoints.folder import load_weights
+    from hooklib.algorithms.spikes import spike
+    from hooklib.backend.checkpoints.loading import load_weights
     from hooklib.config import from_config, register_type
     from hooklib.reporting.live import LivePlot
     from hooklib.reporting.loggers import CSVLogger, TensorBoardLogger, log_to
@@ -225,8 +246,10 @@ else:
         "algorithms.gauges": ["GradNorm", "PeakMemory", "Throughput"],
         "algorithms.gradient_hooks": ["GradientNoise", "SkipNonFinite"],
         "algorithms.losses": ["Distill", "Mixup"],
+        "algorithms.recover": ["Recover"],
         "algorithms.sam": ["SAM"],
-        "backend.checkpoints.folder": ["load_weights"],
+        "algorithms.spikes": ["spike"],
+        "backend.checkpoints.loading": ["load_weights"],
         "config": ["from_config", "register_type"],
         "reporting.live": ["LivePlot"],
         "reporting.loggers": ["CSVLogger", "TensorBoardLogger", "log_to"],

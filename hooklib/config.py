@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from hooklib.core import checks
 from hooklib.core.errors import suggest
-from hooklib.core.events import EVENTS
+from hooklib.core.events import EVENTS, WeightsNeeded
 from hooklib.core.hooks import signatures
 from hooklib.core.hooks.hook import TrainerHook, as_hook
 from hooklib.core.registry import HookRegistry
@@ -35,10 +35,11 @@ _BUILT_IN = """
 # Newer than 0.1.0, so a type that a user registers under such a name wins:
 _NEWER = """
     evaluating set_lr measure GradNorm Throughput PeakMemory above below not share_of_remaining then vary
+    SaveBest Recover snapshot rollback spike
 """.split()  # noqa: SIM905
 _AS_THEY_ARE = ("saving_hook", "get_last")
 _CONDITIONS = ("plateau", "improved")  # whose `**options` are a monitor's
-_EVENTS = {kind.__name__: kind for kind in EVENTS}
+_EVENTS = {kind.__name__: kind for kind in (*EVENTS, WeightsNeeded)}
 _EXCEPTIONS = {
     kind.__name__: kind
     for kind in (Exception, OSError, ConnectionError, TimeoutError, RuntimeError, ValueError, KeyError, TypeError)

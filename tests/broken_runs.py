@@ -107,6 +107,10 @@ HOOKS = {
     "Throughput": lambda d: hl.Throughput(),
     "PeakMemory": lambda d: hl.PeakMemory(),
     "vary": lambda d: maybe_gated(d, hl.vary("weight_decay", hl.Cosine(9), unit=d.choice(["epoch", "step"]), base=0.1)),
+    "SaveBest": lambda d: hl.SaveBest(k=2, tag="top"),
+    "Recover": lambda d: hl.Recover(every=3, snapshot_every=3),
+    "snapshot": lambda d: hl.snapshot("spare") | hl.call_every(3, unit="step"),
+    "rollback": lambda d: hl.chain(hl.snapshot() | hl.on(hl.EpochStarted), rarely(d, hl.rollback(), *ANY_TIME[1:])),
     "CSVLogger": lambda d: hl.CSVLogger("log.csv"),
     "TensorBoardLogger": lambda d: hl.TensorBoardLogger("board"),
     "ProgressBar": lambda d: hl.ProgressBar(),
@@ -187,9 +191,10 @@ class Breaker:
     events: int = 0
 
     def __call__(self, event):
-        self.events += 1
-        if self.events == self.number:
-            self.harm()
+        self.events += not isinstance(event, hl.CheckpointSaved)  # which a background save sends when it can
+        if self.events == self.number and self.harm:
+            harm, self.harm = self.harm, None
+            harm()
 
 
 def fail():
@@ -218,6 +223,8 @@ class Job:
             "schedule_unit": draw.choice(["epoch", "step"]),
             "precision": draw.choice(["fp32", "fp32", "bf16", "fp16"]),
             "accumulate": draw.choice([1, 1, 2, 3]),
+            "save_frozen": draw.random() < 0.5,
+            "save_in_background": draw.random() < 0.3,
             "clip_norm": draw.choice([None, 0.5]),
             "metrics": draw.choice([None, [accuracy], {"auroc": MulticlassAUROC(3)}]),
         }

@@ -10,6 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from attrs import evolve
 
 from hooklib.adapters.host import Host, Rate, RateHolder, as_the_run_sees_it
+from hooklib.backend.checkpoints.packing import unpacked
 from hooklib.backend.ranks import current_ranks
 from hooklib.core import checks
 from hooklib.core.errors import warn
@@ -142,6 +143,11 @@ class Bridge:
         """How many updates have been begun, with those that were skipped."""
         return self._position.attempts
 
+    @property
+    def rollbacks(self) -> int:
+        """How many there have been. After one, losses that were not finite should leave the host's means."""
+        return self._run.rollbacks.count
+
     # The course of training
 
     @_with_the_rate
@@ -227,6 +233,7 @@ class Bridge:
         if self.in_epoch:
             self.add_row(mid_epoch=False)
             self._run.end_epoch()
+            self._run.rollbacks.carry_out()
 
     @_with_the_rate
     def finish(self) -> None:
@@ -258,6 +265,7 @@ class Bridge:
     def open_validation(self) -> None:
         """A validation starts, so `EMA` and other `around("validation")` hooks go to work."""
         if self.is_training and not self._run.sender.is_open("validation"):
+            self._run.need_weights()
             self._run.sender.open_scope("validation")
 
     def leave_validation(self) -> None:
@@ -333,7 +341,7 @@ class Bridge:
     def resume(self, state: Mapping[str, Any] | None, step: int, *, clear_stop: bool = False) -> None:
         """Before `begin`, take the `state` from a checkpoint at `step`. With `clear_stop`, a stopped run goes on."""
         if state is not None:
-            self._run.load(state, "The hooks' state in the checkpoint")
+            self._run.load(unpacked(state), "The hooks' state in the checkpoint")
             self._held = dict(state["held"])
             self._validated = dict(state["validated"])
             if clear_stop:

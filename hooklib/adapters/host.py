@@ -12,9 +12,9 @@ from hooklib.core import events as e
 from hooklib.core.directives import actions_on
 from hooklib.run.delivery import host as inside
 
-_UPDATE_DIRECTIVES = ("skip_optimizer_step", "gradient_clip_norm", "disable_gradient_clipping")
+_UPDATE_DIRECTIVES = ("skip_optimizer_step", "gradient_clip_norm", "disable_gradient_clipping", *actions_on("weights"))
 _OPTIONAL_EVENTS = (*e.OPTIMIZER_EVENTS, e.BatchCompleted, *e.CHECKPOINT_EVENTS, "validation")
-_OPTIONAL_DIRECTIVES = ("stop_after_step", "save_tags", "end_epoch", *_UPDATE_DIRECTIVES)
+_OPTIONAL_DIRECTIVES = ("stop_after_step", "save_tags", "save_best", "end_epoch", *_UPDATE_DIRECTIVES)
 
 
 def _listed(values: Iterable[Any]) -> tuple[Any, ...]:
@@ -31,8 +31,8 @@ class Host:
         name: What messages and `event.access.host` call it.
         sends: Further events: any of `Host.UPDATE_EVENTS`, `BatchCompleted`, `CheckpointSaving` and
             `CheckpointSaved`, and "validation" if the adapter opens that scope.
-        obeys: Fields of a directive: "stop_after_step", "save_tags", "end_epoch", and for a torch optimizer
-            `Host.UPDATE_DIRECTIVES`.
+        obeys: Fields of a directive: "stop_after_step", "save_tags", "save_best", "end_epoch", and for a torch
+            optimizer `Host.UPDATE_DIRECTIVES`, which are skips, clips and rollbacks.
         lacks: For an event or a field that it cannot offer, why, and what to do. This wins over the two above.
         clips_first: Whether it clips the gradients before the optimizer's step.
         reports: The metrics that it reports by itself and that a built-in measure would add too.
@@ -103,7 +103,7 @@ def as_the_run_sees_it(host: Host, optimizer: Any, can_save: bool) -> inside.Hos
     if host.clips_first:
         lacks["disable_gradient_clipping"] = "it clips first. Turn its own clipping off"
     for action in _OPTIONAL_DIRECTIVES:
-        if action not in host.obeys or (action == "save_tags" and not can_save):
+        if action not in host.obeys or (action.startswith("save") and not can_save):
             lacks[action] = "it offers no way to. Leave this hook out, or use hooklib.Trainer"
     if isinstance(optimizer, Rate):
         unseen = (*_UPDATE_DIRECTIVES, *e.OPTIMIZER_EVENTS[:-1], "scheduler_state_updates")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
+from hooklib import tensors
 from hooklib.adapters import Bridge, Host, Saver
 from hooklib.core.errors import require, warn
 from hooklib.core.events import BatchCompleted, ValidationCompleted
@@ -24,7 +26,7 @@ STATE_KEY = "hooklib"
 HOST = Host(
     "Ignite",
     sends=(*Host.UPDATE_EVENTS, BatchCompleted, "validation"),
-    obeys=("stop_after_step", "save_tags", "end_epoch", *Host.UPDATE_DIRECTIVES),
+    obeys=("stop_after_step", "save_tags", "save_best", "end_epoch", *Host.UPDATE_DIRECTIVES),
 )
 
 
@@ -60,6 +62,8 @@ def attach_engine(
     3
     """
     lacks: dict[object, str] = {} if checkpoint else {"save_tags": "give attach_engine a checkpoint=Checkpoint(...)"}
+    if not hasattr(getattr(checkpoint, "save_handler", None), "dirname"):
+        lacks["save_best"] = "give attach_engine a checkpoint=Checkpoint(objects, folder)"
     if evaluator is None:
         lacks |= dict.fromkeys([ValidationCompleted, "validation"], "it was given no evaluator")
     writes_itself = isinstance(
@@ -91,6 +95,24 @@ class _Saver(Saver):
     def write(self, tag: str | None, path: Path | str | None, snapshot: Callable[[], Any]) -> None:
         self._checkpoint(self._trainer)
 
+    def next_path(self, tag: str | None, epoch: int, step: int) -> Path | None:
+        return self.path_of(f"{tag}-epoch{epoch}-step{step}.pt")
+
+    def path_of(self, name: str) -> Path | None:
+        folder = getattr(getattr(self._checkpoint, "save_handler", None), "dirname", None)
+        return Path(folder, name) if folder else None
+
+    def write_best(self, tag: str, path: Path | str | None, snapshot: Callable[[], Any]) -> None:
+        """Beside the handler's own files, which it rotates."""
+        objects = {"trainer": self._trainer} | dict(self._checkpoint.to_save)
+        bare = {
+            name: tensors.bare_model(one) if isinstance(one, torch.nn.Module) else one for name, one in objects.items()
+        }
+        self._checkpoint.save_handler({name: one.state_dict() for name, one in bare.items()}, Path(str(path)).name)
+
+    def remove(self, path: Path | str) -> None:
+        Path(path).unlink(missing_ok=True)
+
 
 class _Link:
     """The handlers on the engines."""
@@ -100,6 +122,7 @@ class _Link:
         self._trainer = trainer
         self._total: Any = 0.0
         self._count = 0
+        self._rollbacks = 0
         handlers = [
             (trainer, _Events.STARTED, self._begin),
             (trainer, _Events.EPOCH_STARTED, self._start_epoch),
@@ -135,6 +158,7 @@ class _Link:
         self._steer()
 
     def _end_batch(self, trainer: Any) -> None:
+        self._drop_losses_that_were_rolled_back()
         output = trainer.state.output
         loss: Any = output.get("loss") if isinstance(output, Mapping) else output
         if isinstance(loss, float) or getattr(loss, "ndim", None) == 0:
@@ -166,7 +190,14 @@ class _Link:
         self.bridge.end_epoch()
         self._steer()
 
+    def _drop_losses_that_were_rolled_back(self) -> None:
+        if self._rollbacks != self.bridge.rollbacks and not math.isfinite(self._total):
+            self._total = 0.0
+            self._count = 0
+        self._rollbacks = self.bridge.rollbacks
+
     def _hold_training_values(self) -> None:
+        self._drop_losses_that_were_rolled_back()
         if self._count:
             self.bridge.hold({"loss": self._total / self._count})
         self._total = 0.0

@@ -7,12 +7,14 @@ and a second link, `TAG-stepN`, says why it is kept. All that is known is on dis
 from __future__ import annotations
 
 import re
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from hooklib.core.errors import warn
 
 _KEPT = "kept"
+_ONLY_OURS = ".only-for-its-value"  # a file in a folder that the host would not have written by itself
 _TAG_LINK = re.compile(r"(?P<tag>.+)-step(?P<step>\d+)")
 
 
@@ -39,6 +41,17 @@ def keep(folder: Path, step: int, tags: Iterable[str], keep_last: int | None) ->
     _hand_back_untagged(root)
 
 
+def mark_as_only_ours(folder: Path) -> None:
+    (folder / _ONLY_OURS).touch()
+
+
+def release(link: Path) -> None:
+    """Take this tag off its folder, which goes back to the host, or is deleted if the host never wanted it."""
+    if link.is_symlink():
+        link.unlink()
+        _hand_back_untagged(link.parent)
+
+
 def _links(root: Path, tag: str | None = None) -> list[Path]:
     """The oldest first."""
     matches = filter(None, (_TAG_LINK.fullmatch(path.name) for path in root.iterdir() if path.is_symlink()))
@@ -53,3 +66,5 @@ def _hand_back_untagged(root: Path) -> None:
         if kept.name not in tagged and stand_in.is_symlink():
             stand_in.unlink()
             kept.rename(stand_in)
+            if (stand_in / _ONLY_OURS).exists():
+                shutil.rmtree(stand_in)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -43,7 +43,7 @@ _DEFAULT_TAG = "checkpoint"
 HOST = Host(
     "Lightning",
     sends=(*Host.UPDATE_EVENTS, BatchCompleted, CheckpointSaving, CheckpointSaved, "validation"),
-    obeys=("stop_after_step", "save_tags", *Host.UPDATE_DIRECTIVES),
+    obeys=("stop_after_step", "save_tags", "save_best", *Host.UPDATE_DIRECTIVES),
 )
 
 
@@ -206,22 +206,27 @@ class _Saver(Saver):
         self._names: dict[str, list[str]] = {}  # by tag, the oldest first
 
     def next_path(self, tag: str | None, epoch: int, step: int) -> Path | str:
-        return self._location(f"{tag or _DEFAULT_TAG}-epoch{epoch}-step{step}.ckpt")
+        return self.path_of(f"{tag or _DEFAULT_TAG}-epoch{epoch}-step{step}.ckpt")
 
     def write(self, tag: str | None, path: Path | str | None, snapshot: Callable[[], Any]) -> None:
         self._trainer.save_checkpoint(path)
+
+    def remove(self, path: Path | str) -> None:
+        self._trainer.strategy.remove_checkpoint(path)
+
+    def prune(self, tag: str | None, path: Path | str | None, spared: Collection[str]) -> None:
         tag = tag or _DEFAULT_TAG
         newest = Path(str(path)).name
         earlier = self._names.get(tag) or (self._found(tag) if self._goes_on else [])
-        names = self._names[tag] = [*(name for name in earlier if name != newest), newest]
+        names = self._names[tag] = [*(name for name in earlier if name != newest and name not in spared), newest]
         while self._keep_last and len(names) > self._keep_last:
-            self._trainer.strategy.remove_checkpoint(self._location(names.pop(0)))
+            self.remove(self.path_of(names.pop(0)))
 
     def _folder(self) -> str:
         trainer = self._trainer
         return str(getattr(trainer.checkpoint_callback, "dirpath", None) or f"{trainer.default_root_dir}/checkpoints")
 
-    def _location(self, name: str) -> Path | str:
+    def path_of(self, name: str) -> Path | str:
         folder = self._folder()
         return f"{folder.rstrip('/')}/{name}" if "://" in folder else Path(folder, name)
 

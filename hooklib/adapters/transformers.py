@@ -23,7 +23,7 @@ __all__ = ["HooksCallback"]
 HOST = Host(
     "the Transformers Trainer",
     sends=(*Host.UPDATE_EVENTS, "validation"),
-    obeys=("stop_after_step", "save_tags", "end_epoch", *Host.UPDATE_DIRECTIVES),
+    obeys=("stop_after_step", "save_tags", "save_best", "end_epoch", *Host.UPDATE_DIRECTIVES),
     reports=("grad_norm",),
 )
 STATE_KEY = "hooklib"
@@ -45,13 +45,14 @@ class HooksCallback(HasRun, TrainerCallback):
     """
 
     _keep_last: int | None = 3
+    _saves_anyway = False  # whether the Trainer itself wants the checkpoint that is to come
 
     def __init__(self, hooks: Any, *, keep_last: int | None = 3) -> None:
         self._keep_last = None if keep_last is None else checks.whole_number("keep_last", keep_last, at_least=1)
         HasRun.__init__(self, hooks)
         self._handle: Any = None
         self._ending = False
-        self._saver = _Saver()
+        self._saver = _Saver(Path())
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._let_go()
@@ -61,7 +62,7 @@ class HooksCallback(HasRun, TrainerCallback):
         while type(optimizer).__name__ == "AcceleratedOptimizer":
             optimizer = optimizer.optimizer
         on_metrics = isinstance(scheduler, ReduceLROnPlateau) or not hasattr(scheduler, "step")
-        self._saver = _Saver()
+        self._saver = _Saver(Path(args.output_dir))
         self._latest = bridge = Bridge(
             self.hooks,
             evolve(HOST, clips_first=True, lacks=_CLIPS) if args.max_grad_norm else HOST,
@@ -125,10 +126,21 @@ class HooksCallback(HasRun, TrainerCallback):
                 self._bridge.open_validation()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        tags = self._saver.pop_tags()
-        if tags and args.save_total_limit:
-            folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
-            self._bridge.on_first_rank(lambda: kept_folders.keep(folder, state.global_step, tags, self._keep_last))
+        tags, best, dropped = self._saver.pop_tags()
+        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+
+        def keep() -> None:
+            if best:
+                kept_folders.keep(folder, state.global_step, best, keep_last=None)
+                if not tags and not self._saves_anyway:
+                    kept_folders.mark_as_only_ours(folder)
+            if any(tags) and args.save_total_limit:
+                kept_folders.keep(folder, state.global_step, filter(None, tags), self._keep_last)
+            for link in dropped:
+                kept_folders.release(link)
+
+        if tags or best or dropped:
+            self._bridge.on_first_rank(keep)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._bridge.leave_validation()
@@ -148,6 +160,7 @@ class HooksCallback(HasRun, TrainerCallback):
         elif self._ending and not control.should_log:
             bridge.end_epoch()
         bridge.settle()
+        self._saves_anyway = control.should_save and (self._saves_anyway or not self._saver.has_asked)
         control.should_save |= self._saver.pop_wanted()
         control.should_epoch_stop |= bridge.should_end_epoch
         control.should_training_stop |= bridge.should_stop
@@ -167,21 +180,42 @@ class HooksCallback(HasRun, TrainerCallback):
 class _Saver(Saver):
     """The Trainer writes the checkpoint when it is told to, and names it by its step."""
 
-    _wanted = False
-    _tags: tuple[str, ...] = ()  # of the checkpoint that is to come
+    def __init__(self, folder: Path) -> None:
+        self.has_asked = False  # for the checkpoint that is to come, which has these tags:
+        self._tags: list[str | None] = []
+        self._best: list[str] = []
+        self._dropped: list[Path] = []  # once it is there
+        self._folder = folder
+        self._wanted = False
+
+    def next_path(self, tag: str | None, epoch: int, step: int) -> Path:
+        return self.path_of(f"{tag or 'checkpoint'}-step{step}")
+
+    def path_of(self, name: str) -> Path:
+        return self._folder / name
 
     def write(self, tag: str | None, path: Path | str | None, snapshot: Callable[[], Any]) -> None:
         self._wanted = True
-        if tag is not None:
-            self._tags = (*self._tags, tag)
+        self._tags.append(tag)
 
-    def pop_tags(self) -> tuple[str, ...]:
-        tags = self._tags
-        self._tags = ()
-        return tags
+    def write_best(self, tag: str, path: Path | str | None, snapshot: Callable[[], Any]) -> None:
+        self._wanted = True
+        self._best.append(tag)
+
+    def remove(self, path: Path | str) -> None:
+        self._dropped.append(Path(path))
+
+    def pop_tags(self) -> tuple[list[str | None], list[str], list[Path]]:
+        pending = self._tags, self._best, self._dropped
+        self._tags = []
+        self._best = []
+        self._dropped = []
+        self.has_asked = False
+        return pending
 
     def pop_wanted(self) -> bool:
         wanted = self._wanted
+        self.has_asked |= wanted
         self._wanted = False
         return wanted
 

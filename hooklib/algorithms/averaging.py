@@ -34,9 +34,12 @@ class _Averaging(TrainerHook):
 
     decides = ()
     changes_weights = True
+    rolls_back = True
     _model: Any = None
     _access: Any = None
     _is_sharded = False
+    _is_rare = False  # whether it averages so seldom that it can look at the frozen parameters' values each time
+    _frozen: frozenset[str] = frozenset()  # the parameters that are their own average
     _layout: list[tuple[Any, ...]] | None = None  # of the parameters, when they were last looked at
 
     _average: dict[str, Tensor]
@@ -76,7 +79,10 @@ class _Averaging(TrainerHook):
         self._access = event.access
         tensors.reshard(self._model)
         self._layout = None
-        self._follow_the_model()
+        if self._average:
+            self._follow_the_model()
+        else:
+            self._publish({})
 
     @around("validation", optional=True)
     @contextmanager
@@ -89,32 +95,45 @@ class _Averaging(TrainerHook):
         self._live = {}
         self._layout = None
 
-    def _follow_the_model(self) -> None:
+    def _follow_the_model(self, thorough: bool = True) -> None:
         """A parameter keeps its average under a new name, as after pruning. One that is new starts its own."""
-        if self._model is None or (self._layout and self._is_sharded):  # fully_shard swaps its parameters as it goes
+        if self._model is None:
+            return
+        frozen = self._access.frozen.names(thorough=thorough)
+        if frozen == self._frozen and self._layout and self._is_sharded:  # fully_shard swaps its parameters as it goes
             return
         layout = [(name, *_layout_of(parameter)) for name, parameter in self._model.named_parameters()]
-        if layout == self._layout:
+        if layout == self._layout and frozen == self._frozen:
             return
+        was_frozen = self._frozen
+        self._frozen = frozen
         self._layout = layout
         self._is_sharded = bool(tensors.sharded_modules(self._model))
         old_names = {parameter: name for name, parameter in self._live.items()}
+        tensors.reshard(self._model)
         named = tensors.named_parameters(self._model).items()
-        self._live = {name: p for name, p in named if p.is_floating_point() or p.is_complex()}
+        floating = {name: p for name, p in named if p.is_floating_point() or p.is_complex()}
+        self._live = {
+            name: p for name, p in floating.items() if name not in frozen or name in self._average
+        } or floating
         if self._average:
-            self._average = self._carried_over(old_names or {p: name for name, p in self._live.items()})
+            self._average = self._carried_over(old_names or {p: name for name, p in self._live.items()}, was_frozen)
         self._publish(self._average)
 
-    def _carried_over(self, old_names: Mapping[Tensor, str]) -> dict[str, Tensor]:
+    def _carried_over(self, old_names: Mapping[Tensor, str], was_frozen: frozenset[str]) -> dict[str, Tensor]:
         average = {}
         new = []
         for name, parameter in self._live.items():
             old = self._average.get(old_names.get(parameter, ""))
+            if old is None and name in was_frozen:
+                old = self._access.frozen.original(name)
             if old is None or old.shape != parameter.shape:
                 average[name] = _precise_copy(parameter)
                 new.append(name)
             else:
-                average[name] = tensors.sharded_like(parameter, old).to(parameter.device, _precise(parameter.dtype))
+                average[name] = tensors.sharded_like(parameter, old).to(
+                    parameter.device, _precise(parameter.dtype), copy=True
+                )
         if new:
             self._note_new(new)
         return average
@@ -128,7 +147,7 @@ class _Averaging(TrainerHook):
     def _add(self, share: float, event: TrainingEvent) -> None:
         if self._model is None:  # called by hand, outside a run
             self._set_up(event)
-        self._follow_the_model()
+        self._follow_the_model(thorough=self._is_rare)
         starting = not self._average
         self._average = self._mixed(self._average, share)
         self.count += 1
@@ -169,7 +188,7 @@ class _Averaging(TrainerHook):
             published.update({alias: average[own_name[p]] for alias, p in aliases if p in own_name})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_model": None, "_access": None, "_live": {}, "_layout": None}
+        return {**vars(self), "_model": None, "_access": None, "_live": {}, "_layout": None, "_frozen": frozenset()}
 
 
 def _layout_of(parameter: Tensor) -> tuple[Any, ...]:
@@ -234,6 +253,7 @@ class SWA(_Averaging):
 
     trigger = (EpochCompleted,)
     counts_epochs = True
+    _is_rare = True
     _added_at: tuple[int, int] | None = None  # the epoch and step whose weights are the last in the mean
     _before: dict[str, Tensor] | None = None  # the mean without them, if their epoch may yet go on
 
@@ -269,6 +289,7 @@ class SWA(_Averaging):
     def _take_back_if_the_epoch_went_on(self, event: TrainingEvent) -> None:
         """Each epoch counts once, however often a limit has cut it short."""
         if self._before is not None and self._added_at and self._added_at[0] == event.epoch:
+            self._frozen = frozenset(self._live) | self._frozen  # any that the earlier mean lacks was frozen then
             self._average = _clones(self._before)
             self.count -= 1
             self._added_at = None

@@ -3,40 +3,44 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hooklib.backend import weights
-from hooklib.backend.ranks import Ranks
+from hooklib.backend import trees, weights
 from hooklib.backend.wrappers import is_module, local, named_parameters
 
 
 class Health:
     """What is not trained may be infinite on purpose: a mask of `-inf`, or anything that was so from the start."""
 
-    def __init__(self, model: Any, ranks: Ranks) -> None:
+    def __init__(self, model: Any) -> None:
         self._model = model
-        self._ranks = ranks
-        self._meant = {name for name, tensor in self._split()[1].items() if not _values(tensor).isfinite().all()}
+        own = weights.state(model) if is_module(model) else {}
+        trained = self.trained()
+        judged = {name: value for name, value in own.items() if name not in trained and _is_judged(value)}
+        self._meant = {name for name, tensor in judged.items() if not all(map(math.isfinite, _extremes(tensor)))}
 
-    def is_finite(self, further: Iterable[Tensor] = ()) -> bool:
-        """All ranks must ask together. `further` tensors are judged as trained ones are."""
-        trained, fixed = self._split()
-        finite = all(_values(tensor).isfinite().all() for tensor in [*trained.values(), *further] if _is_judged(tensor))
-        judged = [tensor for name, tensor in fixed.items() if name not in self._meant]
-        finite = finite and all((_values(tensor) < math.inf).all() for tensor in judged)
-        return not self._ranks.maximum(not finite)[0]
+    def trained(self) -> set[str]:
+        named = named_parameters(self._model, aliases=True) if is_module(self._model) else {}
+        return {name for name, parameter in named.items() if parameter.requires_grad}
 
-    def _split(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        if not is_module(self._model):
-            return {}, {}
-        named = named_parameters(self._model, aliases=True)
-        trained = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
-        state = weights.state(self._model)
-        return trained, {name: value for name, value in state.items() if name not in trained and _is_judged(value)}
+    def is_finite(self, checkpoint: Mapping[str, Any], trained: set[str]) -> bool:
+        """Whether this rank's part of its weights is."""
+        saved = {name: value for name, value in checkpoint.get("model", {}).items() if _is_judged(value)}
+        strict = [value for name, value in saved.items() if name in trained]
+        strict += filter(_is_judged, trees.tree_leaves(checkpoint.get("outside", {})))
+        others = [value for name, value in saved.items() if name not in trained and name not in self._meant]
+        is_finite = all(math.isfinite(extreme) for tensor in strict for extreme in _extremes(tensor))
+        return is_finite and all(extreme < math.inf for tensor in others for extreme in _extremes(tensor))
+
+
+def _extremes(tensor: Tensor) -> list[float]:
+    """Both are NaN if any value is."""
+    values = _values(tensor)
+    return [float(extreme) for extreme in values.aminmax()] if values.numel() else []
 
 
 def _is_judged(value: Any) -> bool:

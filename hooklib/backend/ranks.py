@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -42,6 +43,10 @@ class Ranks:
         """Post `value` under `key` if `expected` stands there, without waiting for anyone. Returns what then stands."""
         return value
 
+    def apart(self) -> Ranks:
+        """The same ranks, for another thread to talk to. All must ask for that together."""
+        return self
+
 
 class _Distributed(Ranks):
     """The default process group, spoken to through gloo so that no decision waits for a GPU."""
@@ -56,6 +61,11 @@ class _Distributed(Ranks):
             _HOST_GROUPS[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_timeout_of(dist.group.WORLD))
         self.group = _HOST_GROUPS[dist.group.WORLD]
         self._store = dist.distributed_c10d._get_default_store()
+
+    def apart(self) -> Ranks:
+        twin = copy.copy(self)
+        twin.group = self._dist.new_group(backend="gloo", timeout=_timeout_of(self.group))
+        return twin
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
@@ -109,7 +119,7 @@ def _sendable(error: Exception) -> Exception:
     import pickle
 
     try:
-        copy: Exception = pickle.loads(pickle.dumps(error))
+        sent: Exception = pickle.loads(pickle.dumps(error))
     except Exception:
         return RuntimeError(repr(error))
-    return copy
+    return sent

@@ -34,6 +34,12 @@ def set_switches(model: Any, saved: Mapping[str, list[str]] | None, *, modes: bo
             module.training = name not in resting
 
 
+def _with_own(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved weights, and the model's own in the place of those that were left out."""
+    own = named_parameters(model, aliases=True)
+    return {name: own[name] for name in state.get("left_out", ()) if name in own} | dict(state["model"])
+
+
 @frozen
 class TrainingState:
     model: Any
@@ -77,7 +83,7 @@ class TrainingState:
         if is_module(self.model) and "model" in state:
             from hooklib.backend import weights
 
-            if problem := weights.mismatch(self.model, state["model"]):
+            if problem := weights.mismatch(self.model, _with_own(self.model, state)):
                 return f"it is another model's: {problem}"
         for name, optimizer in self.optimizers.items():
             saved = state["optimizers"][name]
@@ -99,7 +105,9 @@ class TrainingState:
             for optimizer in filter(schedule_free.is_schedule_free, self.optimizers.values()):
                 if "training_weights" in state:
                     optimizer.train()  # not all keep their mode in their state
-            weights.load(self.model, {**state["model"], **state.get("training_weights", {})})
+            weights.load(
+                self.model, {**state["model"], **state.get("training_weights", {})}, strict=not state.get("left_out")
+            )
         elif is_module(self.model):
             warn("The saved run was given no model, so the weights are not restored.")
         for name, optimizer in self.optimizers.items():

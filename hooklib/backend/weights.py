@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,20 +20,35 @@ def state(model: Any) -> dict[str, Any]:
     return {plain_name(name): value for name, value in bare_model(model).state_dict().items()}
 
 
-def copy_weights(model: Any, replacements: Mapping[str, Tensor] | None = None) -> dict[str, Any]:
+def copy_weights(
+    model: Any, replacements: Mapping[str, Tensor] | None = None, *, leaving: Collection[str] = ()
+) -> dict[str, Any]:
     """A copy of the weights and buffers, by name. It is kept off the accelerator, unless it is sharded.
 
     Args:
-        model: The model to copy them from.
+        model: The model to copy them from. Tied weights are copied once.
         replacements: By name, tensors to copy in place of the model's own.
+        leaving: The names to leave out, such as `event.access.frozen.names()`.
     """
-    return {name: _copied(value) for name, value in {**state(model), **(replacements or {})}.items()}
+    replacements = replacements or {}
+    wanted = {name: value for name, value in state(model).items() if name not in leaving} | dict(replacements)
+    originals = {identity_of(value): value for value in wanted.values()}
+    copies = {key: copy_of(value) for key, value in originals.items()}
+    return {name: copies[identity_of(value)] for name, value in wanted.items()}
 
 
-def _copied(value: Any) -> Any:
+def copy_of(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return copy.deepcopy(value)
     return value.detach().clone() if is_sharded(value) else value.detach().to("cpu", copy=True)
+
+
+def identity_of(value: Any) -> object:
+    """Equal for two tensors that are the same view of the same memory, as those of a tied weight are."""
+    is_plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
+    if not is_plain or value.device.type not in ("cpu", "cuda", "mps") or not value.numel():
+        return id(value)
+    return value.data_ptr(), value.shape, value.stride(), value.dtype, value.device, value.is_conj()
 
 
 def mismatch(model: Any, weights: Mapping[str, Any]) -> str | None:
@@ -67,29 +82,30 @@ def _difference(model: Any, weights: Mapping[str, Any]) -> str | None:
     return None
 
 
-def set_weights(model: Any, weights: Mapping[str, Any]) -> None:
+def set_weights(model: Any, weights: Mapping[str, Any], *, leaving: Collection[str] = ()) -> None:
     """Load into `model` the `weights` that `copy_weights` or `load_weights` gave.
 
-    If the model has changed so that they no longer fit, it raises `ValueError`, and loads none.
+    They may lack the names in `leaving`. If the model has changed so that they no longer fit, it raises
+    `ValueError`, and loads none.
     """
     own = bare_model(model).state_dict()
-    if missing := [name for name in map(plain_name, own) if name not in weights]:
+    if missing := [name for name in map(plain_name, own) if name not in weights and name not in leaving]:
         raise ValueError(f"The model has gained {', '.join(missing[:3])} since these weights were copied.")
     for name, parameter in named_parameters(model).items():
         if name in weights and not nn.parameter.is_lazy(parameter) and parameter.shape != weights[name].shape:
             shapes = f"from {tuple(weights[name].shape)} to {tuple(parameter.shape)}"
             raise ValueError(f"The shape of {name} has gone {shapes} since these weights were copied.")
-    load(model, {name: weights[name] for name in map(plain_name, own)})
+    load(model, {name: weights[name] for name in map(plain_name, own) if name in weights}, strict=not leaving)
 
 
-def load(model: Any, weights: Mapping[str, Any]) -> None:
+def load(model: Any, weights: Mapping[str, Any], strict: bool = True) -> None:
     """torch's own loading, of weights under their plain names."""
     own = bare_model(model).state_dict()
     names = {plain_name(name): name for name in own}
     fitted: Any = OrderedDict((names.get(name, name), value) for name, value in weights.items())
     fitted.update({name: sharded_like(own[name], value) for name, value in fitted.items() if name in own})
     fitted._metadata = getattr(own, "_metadata", None)
-    bare_model(model).load_state_dict(fitted)
+    bare_model(model).load_state_dict(fitted, **({} if strict else {"strict": False}))
 
 
 def sharded_like(target: Any, value: Any) -> Any:

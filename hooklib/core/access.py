@@ -19,6 +19,19 @@ def _alone(value: Any) -> list[Any]:
     return [value]
 
 
+class _NothingFrozen:
+    """For an event that no run has made."""
+
+    def names(self, *, thorough: bool = True) -> frozenset[str]:
+        return frozenset()
+
+    def original(self, name: str) -> None:
+        return None
+
+    def completed(self, weights: Mapping[str, Any], keeper: str) -> dict[str, Any]:
+        return dict(weights)
+
+
 def _nowhere(*_: Any) -> Any:
     return []
 
@@ -57,6 +70,9 @@ class TrainingAccess:
         groups: Gives the optimizers' parameter groups for an id, or for "all".
         clips_first: Whether the host clips the gradients before hooks see them.
         host_reports: The metrics that the host reports by itself, as far as they are known from the start.
+        frozen: Knows the parameters that have not changed since the run began: see its `names`, `original` and
+            `completed`.
+        best_saves: By tag, the values and paths of the checkpoints that `SaveBest` keeps.
         record: Takes a hook's name and its values for the next row. `measure` calls it.
     """
 
@@ -88,6 +104,8 @@ class TrainingAccess:
     groups: Callable[[str], list[dict[str, Any]]] = field(default=_nowhere, kw_only=True, repr=False)
     clips_first: bool = field(default=False, kw_only=True, repr=False)
     host_reports: tuple[str, ...] = field(default=(), kw_only=True, repr=False)
+    frozen: Any = field(factory=_NothingFrozen, kw_only=True, repr=False)
+    best_saves: dict[str, list[tuple[float, Any]]] = field(factory=dict, kw_only=True, repr=False)
     record: Callable[[str, Mapping[str, Any]], Any] = field(default=_nowhere, kw_only=True, repr=False)
 
 

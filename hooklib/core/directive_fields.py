@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from attrs import field, frozen
 
@@ -13,7 +13,7 @@ from hooklib.core import checks
 from hooklib.core.errors import DirectiveConflictError
 from hooklib.core.events import EVENTS, TrainingEvent
 
-Kind = Literal["rates", "update", "batches", "run"]
+Kind = Literal["rates", "update", "batches", "weights", "run"]
 _TAG = re.compile(r"\w[\w .=+-]{0,49}")
 
 
@@ -29,7 +29,7 @@ class Meaning:
     """All that the library knows about one field of a directive, but for how it is carried out.
 
     Args:
-        kind: What it acts on: the rates, the update in hand, the loop's batches, or the run as a whole.
+        kind: What it acts on: the rates, the update in hand, the loop's batches, the weights, or the run as a whole.
         words: What the journal says: a phrase, or a function from the field's value to phrases.
         events: The events at which it is still in time.
         merge: Gives one value from the field's name and two directives' values.
@@ -89,6 +89,10 @@ def scheduler_words(updates: Mapping[str, Any]) -> list[str]:
 
 def save_words(tags: Iterable[str | None]) -> list[str]:
     return ["save" if tag is None else f"save {tag!r}" for tag in tags]
+
+
+def snapshot_words(tags: Iterable[str | None]) -> list[str]:
+    return ["snapshot" if tag is None else f"snapshot {tag!r}" for tag in tags]
 
 
 # Converters
@@ -154,3 +158,21 @@ class RateScale:
 
 def as_scales(scales: Iterable[Any]) -> tuple[RateScale, ...]:
     return tuple(scale if isinstance(scale, RateScale) else RateScale(*scale) for scale in scales)
+
+
+class BestSave(NamedTuple):
+    """A save that is kept while its value is among the `k` best of its tag."""
+
+    tag: str
+    value: float
+    k: int
+    mode: str
+
+
+def as_best_saves(saves: Iterable[Any]) -> tuple[BestSave, ...]:
+    checked = tuple(BestSave(*save) for save in saves)
+    for save in checked:
+        checks.number("A saved value", save.value, "(-inf, inf)")
+        checks.whole_number("The number of saves to keep", save.k, at_least=1)
+        checks.choice("A saved value's mode", save.mode, ("min", "max"))
+    return checked

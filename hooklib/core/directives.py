@@ -12,7 +12,7 @@ from attrs import field, fields, frozen, validators
 from hooklib.core import checks
 from hooklib.core import directive_fields as parts
 from hooklib.core import events as e
-from hooklib.core.directive_fields import Kind, Meaning, RateScale, means
+from hooklib.core.directive_fields import BestSave, Kind, Meaning, RateScale, means
 from hooklib.core.errors import DirectiveConflictError
 from hooklib.core.text.reprs import show, show_call
 
@@ -42,6 +42,10 @@ class TrainingDirective:
         restart_schedule: Take the schedule back to its start.
         save_tags: Write a checkpoint under each of these tags. None is the default tag.
         reason: Why, for the journal.
+        save_best: For tags among `save_tags`, as `(tag, value, k, mode)`: keep the `k` checkpoints whose values
+            are lowest, for the mode "min", or highest, for "max".
+        snapshot_tags: Copy the training state to host memory under each of these tags.
+        rollback_tags: Put back the snapshot of this one tag.
 
     >>> TrainingDirective(parameter_group_updates={"all": {"weight_decay": 0.0}}, reason="fine-tuning")
     TrainingDirective(parameter_group_updates={'all': {'weight_decay': 0.0}}, reason='fine-tuning')
@@ -130,10 +134,30 @@ class TrainingDirective:
         ),
     )
     reason: str | None = field(default=None, validator=validators.optional(validators.instance_of(str)))
+    save_best: tuple[BestSave, ...] = field(
+        default=(),
+        converter=parts.as_best_saves,
+        metadata=means(
+            "run", lambda saves: [], events=(*e.up_to(e.EpochCompleted), e.RunCompleted), merge=parts.joined
+        ),
+    )
+    snapshot_tags: tuple[str | None, ...] = field(
+        default=(),
+        converter=parts.as_tags,
+        metadata=means("weights", parts.snapshot_words, events=e.up_to(e.EpochCompleted), merge=parts.joined),
+    )
+    rollback_tags: tuple[str | None, ...] = field(
+        default=(),
+        converter=parts.as_tags,
+        validator=validators.max_len(1),
+        metadata=means("weights", lambda tags: [], events=e.up_to(e.EpochCompleted)),  # the journal gives the step
+    )
 
     def __attrs_post_init__(self) -> None:
         if self.gradient_clip_norm is not None and self.disable_gradient_clipping:
             raise ValueError("Give gradient_clip_norm or disable_gradient_clipping, not both.")
+        if any(save.tag not in self.save_tags for save in self.save_best):
+            raise ValueError("Each tag of save_best must be among the save_tags.")
 
     def __or__(self, transformer: Callable[[Any], Any]) -> TrainerHook:
         from hooklib.core.hooks.hook import as_hook
@@ -156,6 +180,10 @@ class TrainingDirective:
                 return "restart_schedule()"
             case {"save_tags": [tag], **rest} if not rest:
                 return show_call("save", *filter(None, [tag]))
+            case {"snapshot_tags": [tag], **rest} if not rest:
+                return show_call("snapshot", *filter(None, [tag]))
+            case {"rollback_tags": [tag], **rest} if rest.keys() <= {"reason"}:
+                return show_call("rollback", *filter(None, [tag]), **rest)
             case everything:
                 return show_call("TrainingDirective", **everything)
 
@@ -289,6 +317,31 @@ def save(tag: str | None = None) -> TrainingDirective:
     save('best') | when(improved('val_loss'))
     """
     return TrainingDirective(save_tags=[tag])
+
+
+def snapshot(tag: str | None = None) -> TrainingDirective:
+    """Copy the weights, buffers, optimizer state and averages to host memory, at the next point between updates.
+
+    Args:
+        tag: A name for the copy. It takes the place of that tag's last one.
+
+    >>> snapshot("best") | hl.when(hl.improved())
+    snapshot('best') | when(improved())
+    """
+    return TrainingDirective(snapshot_tags=[tag])
+
+
+def rollback(tag: str | None = None, reason: str | None = None) -> TrainingDirective:
+    """Put a snapshot back, at the next point between updates. The data, counters, rates, history and hooks go on.
+
+    Args:
+        tag: The snapshot's name.
+        reason: Why, for the journal.
+
+    >>> rollback("best") | hl.when(hl.plateau(patience=3))
+    rollback('best') | when(plateau(patience=3))
+    """
+    return TrainingDirective(rollback_tags=[tag], reason=reason)
 
 
 def merge(*directives: TrainingDirective | None) -> TrainingDirective:

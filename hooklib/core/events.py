@@ -295,9 +295,19 @@ class WeightsValidated(SetUpEvent):
     """
 
 
+@frozen(eq=False, slots=False)
+class WeightsNeeded(TrainingEvent):
+    """The weights are about to be validated or saved, or the run is about to end with them.
+
+    Only hooks that name it get it. A rollback that answers it is carried out at once.
+    """
+
+
 @frozen(eq=False, slots=False, kw_only=True)
 class RunResumed(SetUpEvent):
     """The model and the hooks have been given their saved state.
+
+    A hook that `rolls_back` also gets it after a rollback.
 
     Args:
         schedule_changes: Pairs of an epoch and a function from schedule to schedule. A schedule that is code
@@ -320,6 +330,7 @@ STEP_EVENTS = (*PASS_EVENTS, *OPTIMIZER_EVENTS, BatchCompleted)
 CLOSING_EVENTS = (ValidationCompleted, MetricsReported, EpochCompleted)
 CHECKPOINT_EVENTS = (CheckpointSaving, CheckpointSaved)
 SET_UP_EVENTS = (MetricsKnown, WeightsValidated, RunResumed)
+BY_NAME_ONLY = (*SET_UP_EVENTS, WeightsNeeded)  # so not to a hook on all events
 EVENTS: tuple[type[TrainingEvent], ...] = (
     ModelReady,
     EpochStarted,
@@ -330,7 +341,7 @@ EVENTS: tuple[type[TrainingEvent], ...] = (
 )
 
 _with_common_arguments = also_takes("access: The objects of the run.\nidentity: Where the run is.")
-for _kind in (TrainingEvent, *EVENTS, *SET_UP_EVENTS):
+for _kind in (TrainingEvent, *EVENTS, *BY_NAME_ONLY):
     _with_common_arguments(_kind)
 
 

@@ -58,7 +58,21 @@ class HookRegistry:
 
     def register_all(self, hooks: HookLike) -> None:
         """Add all of `hooks` at the end, or none if a live run refuses one."""
-        self._change_to([*self._hooks, *as_hooks(hooks)])
+        new = as_hooks(hooks)
+        if len(new) != 1:  # they may name each other, in any order
+            self._change_to([*self._hooks, *new])
+            return
+        count = len(self._hooks)
+        self._hooks.append(new[0])
+        try:
+            for lineup in sorted(self._lineups, key=lambda lineup: lineup is not self._own):
+                if len(self._hooks) == count + 1:
+                    lineup.append(new[0])
+                else:  # its set-up has registered more
+                    lineup.arrange(self._hooks)
+        except Exception:  # a live run has refused it
+            self._arrange(self._hooks[:count])
+            raise
 
     def remove(self, hook: HookLike) -> None:
         """Take out `hook`, which is given as itself, as the object that it wraps, or by name."""

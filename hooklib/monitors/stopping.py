@@ -30,6 +30,7 @@ class _Keeper(Watcher):
     restore_best: bool
     _model: Any = None
     _optimizers: tuple[Any, ...] = ()
+    _frozen: Any = None  # the run's, whose parameters the copy leaves out
     _weights: dict[str, Any] | None = None
     _outside: Mapping[int, Any] = MappingProxyType({})  # those of the optimizer's parameters that the model lacks
     _validated: tuple[tuple[int, int], _Copy] | None = None  # an epoch and step, and the weights of its validation
@@ -49,10 +50,17 @@ class _Keeper(Watcher):
 
         for optimizer in filter(tensors.is_schedule_free, self._optimizers):
             optimizer.eval()  # later, that would move the restored weights
-        tensors.set_weights(self._model, self._weights)
+        self._complete_the_copy()
+        tensors.set_weights(
+            self._model, self._weights, leaving=self._frozen.names(thorough=False) if self._frozen else ()
+        )
         for index, parameter in tensors.outside_parameters(self._model, self._optimizers).items():
             if index in self._outside:
                 parameter.detach().copy_(self._outside[index])
+
+    def _complete_the_copy(self) -> None:
+        if self._weights is not None and self._frozen is not None:
+            self._weights = self._frozen.completed(self._weights, self.base_hook_name)
 
     def _on_plateau(self, event: TrainingEvent) -> bool:
         before = self.monitor.metric_name, len(self.monitor.history)
@@ -63,6 +71,7 @@ class _Keeper(Watcher):
             if self.restore_best and self.monitor.is_best and event.model is not None:
                 self._model = event.model
                 self._optimizers = event.optimizers
+                self._frozen = event.access.frozen
                 is_at_hand = moment == (event.epoch, event.step)
                 self._weights, self._outside = validated if validated and is_at_hand else _scored_weights(event)
         return reached
@@ -71,6 +80,7 @@ class _Keeper(Watcher):
     def _set_up(self, event: ModelReady) -> None:
         self._model = event.model
         self._optimizers = event.optimizers
+        self._frozen = event.access.frozen
         if self.restore_best and not hasattr(event.model, "state_dict") and not event.access.is_replay:
             raise ValueError(f"{self!r} needs a torch model, to copy its weights: attach(..., model=model).")
 
@@ -109,6 +119,7 @@ class _Keeper(Watcher):
             warn(f"{self.base_hook_name} has restored the best weights, but for {', '.join(gone[:3])}, now gone.")
 
     def state_dict(self) -> dict[str, Any]:
+        self._complete_the_copy()
         outside = {"outside": self._outside} if self._outside else {}
         return super().state_dict() | {"weights": self._weights} | outside
 
@@ -121,10 +132,11 @@ class _Keeper(Watcher):
         super().reset()
         self._weights = None
         self._outside = {}
+        self._frozen = None
         self._validated = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_model": None, "_optimizers": (), "_validated": None}
+        return {**vars(self), "_model": None, "_optimizers": (), "_frozen": None, "_validated": None}
 
 
 def _scored_weights(event: TrainingEvent) -> _Copy:
@@ -133,7 +145,8 @@ def _scored_weights(event: TrainingEvent) -> _Copy:
     with tensors.evaluation_weights(event.optimizers):
         outside = tensors.outside_parameters(event.model, event.optimizers)
         copies = {index: parameter.detach().clone() for index, parameter in outside.items()}
-        return tensors.copy_weights(event.model, event.access.averaged_weights), copies
+        frozen = event.access.frozen.names()
+        return tensors.copy_weights(event.model, event.access.averaged_weights, leaving=frozen), copies
 
 
 @also_takes(JUDGING_ARGUMENTS)

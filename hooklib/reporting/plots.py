@@ -16,9 +16,10 @@ from hooklib.reporting.views import Record, columns
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MARKS = {
+_MARKS: dict[str, tuple[str, str, Any]] = {
     "lr_scales": ("rate cut", "tab:purple", ":"),
     "restart_schedule": ("restart", "tab:olive", "-."),
+    "rollback_tags": ("rollback", "tab:brown", (0, (5, 1))),
     "stop_after_step": ("stop", "tab:red", "--"),
 }
 

@@ -38,6 +38,8 @@ def attach(
     distributed: bool = True,
     writes_lr: bool = False,
     state: Mapping[str, Any] | None = None,
+    save_frozen: bool = True,
+    save_in_background: bool = False,
 ) -> Run:
     """Start a run of hooks in your own loop.
 
@@ -60,6 +62,8 @@ def attach(
             cuts are put in for the length of each update only.
         state: Your loop's own state by name, which checkpoints keep and restore in place: objects with a
             `state_dict`, generators of torch, NumPy or Python, and dicts.
+        save_frozen: If false, checkpoints leave out the parameters that have never changed.
+        save_in_background: Whether a save is written while the loop goes on. It costs a copy in host memory.
 
     >>> optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=0.1)
     >>> run = attach([hl.ReduceLROnPlateau(factor=0.5)], optimizer=optimizer)
@@ -89,8 +93,18 @@ def attach(
     else:
         from hooklib.run.saving.folder import FolderSaver  # which needs torch
 
-        saver = FolderSaver(checkpoint_dir, keep_last, model, ranks)
-    run = Lifecycle(hooks, host, optimizers, ranks, model=model, scaler=scaler, saver=saver, loop_state=state)
+        saver = FolderSaver(checkpoint_dir, keep_last, model, ranks, save_in_background)
+    run = Lifecycle(
+        hooks,
+        host,
+        optimizers,
+        ranks,
+        model=model,
+        scaler=scaler,
+        saver=saver,
+        loop_state=state,
+        save_frozen=save_frozen,
+    )
     run.sender.expect(ExpectedMetrics(names))
     try:
         if saver or resume:
@@ -111,7 +125,7 @@ def _own_loop(emits: tuple[type[e.TrainingEvent], ...]) -> Host:
     for kind in emits:
         if not (isinstance(kind, type) and issubclass(kind, e.TrainingEvent)):
             raise TypeError(f"emits lists event classes, such as hooklib.LossComputed, not {kind!r}.")
-        if kind in (*e.EVENTS, *e.SET_UP_EVENTS) and kind not in _EMITTABLE:
+        if kind in (*e.EVENTS, *e.BY_NAME_ONLY) and kind not in _EMITTABLE:
             raise ValueError(f"The run sends {kind.__name__} itself. Leave it out of emits.")
     return Host(
         "your loop",

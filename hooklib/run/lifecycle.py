@@ -12,12 +12,20 @@ from weakref import WeakKeyDictionary, ref
 
 from hooklib.backend.captures import Captures
 from hooklib.backend.catalog import ParameterCatalog
+from hooklib.backend.frozen import Frozen
 from hooklib.backend.ranks import Ranks
 from hooklib.backend.replicas import Replicas
 from hooklib.backend.wrappers import device_of, has_fsdp1, is_a, is_module
 from hooklib.core.access import TrainingAccess
 from hooklib.core.errors import warn
-from hooklib.core.events import CompletionReason, EpochCompleted, EpochStarted, RunCompleted
+from hooklib.core.events import (
+    CompletionReason,
+    EpochCompleted,
+    EpochStarted,
+    MetricsReported,
+    RunCompleted,
+    WeightsNeeded,
+)
 from hooklib.core.hooks.hook import HookLike, TrainerHook
 from hooklib.run.delivery import ending
 from hooklib.run.delivery.epochless import EpochWatch
@@ -27,8 +35,10 @@ from hooklib.run.delivery.rows import Rows
 from hooklib.run.delivery.sender import Sender
 from hooklib.run.rates.optimizers import Optimizers
 from hooklib.run.rates.rates import Rates
+from hooklib.run.saving.best import BestSaves
+from hooklib.run.saving.checkpoints import Checkpoints
 from hooklib.run.saving.loop_state import LoopState
-from hooklib.run.saving.saver import Checkpoints, Saver
+from hooklib.run.saving.saver import Saver
 from hooklib.run.saving.signals import Signalled
 from hooklib.run.saving.snapshot import Snapshots
 from hooklib.run.state.position import Phase
@@ -59,6 +69,7 @@ class Lifecycle:
         scaler: Any = None,
         saver: Saver | None = None,
         loop_state: Mapping[str, Any] | None = None,
+        save_frozen: bool = True,
         profile: bool = False,
         defaults: Iterable[TrainerHook] = (),
     ) -> None:
@@ -79,6 +90,7 @@ class Lifecycle:
             device=device_of(model, optimizers.first and optimizers.first.optimizer),
             history=self.state.history,
             host=host.name,
+            frozen=Frozen(model),
             real_rates=optimizers.real,
             counts_steps=optimizers.first is not None and optimizers.first.sees_updates,
         )
@@ -86,11 +98,14 @@ class Lifecycle:
         self.roster = Roster(hooks, self.sender, self.state, self.captures, defaults, profile)
         self.rows = Rows(self.state, self.sender, optimizers, ranks)
         self.epoch_watch = EpochWatch(self.sender.table, self.state)
-        self.snapshots = Snapshots(
-            self.state, self.sender, optimizers, ranks, model, access.scaler, LoopState(loop_state)
-        )
-        self.checkpoints = Checkpoints(saver or Saver(), self.state, self.sender, self.snapshots)
+        saver = saver or Saver()
+        best_saves = BestSaves(access.best_saves, saver.path_of)
+        own = (LoopState(loop_state), best_saves, save_frozen)
+        self.snapshots = Snapshots(self.state, self.sender, optimizers, ranks, model, *own)
+        self.rollbacks = self.snapshots.rollbacks
+        self.checkpoints = Checkpoints(saver, self.state, self.sender, self.snapshots)
         self._save_points: SavePoints | None = None
+        self._needed_at = -1  # the count of attempted updates at the last validation
         self._step_hooks: list[StepHooks] = []
 
     @property
@@ -119,6 +134,7 @@ class Lifecycle:
         self.claim()
         self.snapshots.load(snapshot, subject)
         self.rows.forget()
+        self.checkpoints.note_loaded()
         if self.is_running:
             self.optimizers.warn_of_other_rates()
 
@@ -130,6 +146,7 @@ class Lifecycle:
             self._hook_steps(settles_at_steps)
         self.state.clock.start()
         self.roster.open()
+        self.sender.access.frozen.begin()  # after the hooks that freeze
         self.optimizers.warn_of_other_rates()
 
     def finish_events(self) -> None:
@@ -182,6 +199,10 @@ class Lifecycle:
     def report(self, values: Mapping[str, float], mid_epoch: bool = False) -> None:
         """Add a row, whose values are the same on all ranks."""
         self.roster.claims.check()
+        if self.sender.wants[WeightsNeeded] and any(
+            one.routing.changes_weights for one in self.sender.wants[MetricsReported]
+        ):
+            self._check_weights_that_may_be_kept()
         known = len(self.state.metrics)
         self.rows.add(values, mid_epoch)
         if self.sender.table.measured_names and len(self.state.metrics) > known and self.roster.metrics_are_known:
@@ -213,8 +234,19 @@ class Lifecycle:
         """A point between updates, at which every hook has run."""
         if self.replicas:
             self.replicas.follow_freezing()
-        if self.state.orders.saves:
+        if self.state.orders.is_unsettled:
+            self.rollbacks.carry_out()
             self.checkpoints.save_requested()
+
+    def need_weights(self) -> None:
+        """Call this before a validation."""
+        self.snapshots.need_weights()
+        self._needed_at = self.state.position.attempts
+
+    def _check_weights_that_may_be_kept(self) -> None:
+        """A hook may keep the weights of a row that had no validation."""
+        if self._needed_at != self.state.position.attempts:
+            self.need_weights()
 
     def finish(
         self, reason: CompletionReason | None = None, error: BaseException | None = None, left_early: bool = False
@@ -239,6 +271,8 @@ class Lifecycle:
         """Finish after the block, in the way that it ended."""
         try:
             yield
+            if self.is_running:
+                self.need_weights()
         except Signalled as signalled:
             self.interrupt(signalled)
         except BaseException as error:
@@ -248,7 +282,7 @@ class Lifecycle:
 
     def interrupt(self, signalled: Signalled) -> NoReturn:
         try:
-            self.checkpoints.save_requested()
+            self.settle()
             self.checkpoints.save_last()
         finally:
             self.finish(error=signalled.outcome())
@@ -300,6 +334,7 @@ class Lifecycle:
             if reason is None:
                 clean_up.carry_out()
                 self.checkpoints.save_requested()
+                self.checkpoints.finish_writing(wait=True)
         finally:
             sender.close_scope("run", error)
         failures = clean_up.failures

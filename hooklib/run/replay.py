@@ -30,6 +30,7 @@ HOST = Host(
     lacks=dict.fromkeys(
         ["skip_optimizer_step", "gradient_clip_norm", "disable_gradient_clipping"], "it makes no updates"
     ),
+    only_journals=True,
     advice="a history holds only rows and epochs, so leave this hook out",
 )
 _LONGEST_GAP = 1000  # of epochs without a row that are still played
@@ -104,9 +105,11 @@ def _play(run: Lifecycle, rows: Iterable[Row], from_start: bool) -> None:
             values = {name: value for name, value in row.items() if not is_bookkeeping(name)}
             if values:
                 run.report(values, mid_epoch=row is not epoch_rows[-1])
+                run.settle()
             if state.stopped:
                 break
         run.end_epoch()
+        run.settle()
 
 
 def _copies(hooks: HookLike) -> list[TrainerHook]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from hooklib.backend import trees
 from hooklib.backend.checkpoints import files
 from hooklib.backend.checkpoints.folder import Folder, locate
 from hooklib.backend.health import Health
@@ -29,11 +28,11 @@ def open_and_resume(run: Lifecycle, resume: Resume) -> Snapshot | None:
         run.state.adopt_id(run.ranks.on_first(lambda: run.state.id))
         return None
     checkpoint = read(path, run.model, run.ranks)
-    health = None if checkpoint.get("finite", True) else Health(run.model, run.ranks)  # version 1 was misled by masks
+    health = None if checkpoint.get("finite", True) else Health(run.model)  # version 1 was misled by masks
     run.load(checkpoint, str(path))
     if folder and path in folder.listing()[:1]:
         run.checkpoints.note_saved()
-    if health and not health.is_finite(trees.tree_leaves(checkpoint.get("outside", {}))):
+    if health and run.ranks.maximum(not health.is_finite(checkpoint, health.trained()))[0]:
         warn(f"The weights in {path} are not finite. The last finite ones are kept too: give resume their path.")
     return checkpoint
 

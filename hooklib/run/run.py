@@ -56,6 +56,7 @@ class Run:
         self._loop: Literal["epochs", "steps"] | None = None  # which of them the user is in
         self._stepping = Stepping(lifecycle)
         self._last_rates: list[float] = []  # in a copy, which has no optimizer
+        self._attempts = self._state.position.attempts  # at the last `BatchCompleted`
         self._in_with = False
         self._signalled: int | None = None  # a signal that had come when the loop's body was left
         self._note_resume()
@@ -130,6 +131,8 @@ class Run:
         means = {name: _as_mean(name, value) for name, value in {**(row or {}), **values}.items()}
         if run.ranks.size > 1 and not self._last_checks.may_repeat:
             run.ensure_epoch()  # as a rank that has validated by itself has done
+        while self._meet_for_a_validation(is_own=False):
+            pass
         new = self._last_checks.without_repeats(_over_the_ranks(run.ranks, means), self._loop == "epochs")
         if self._stepping.is_a_repeat() or not new:
             return
@@ -144,6 +147,7 @@ class Run:
         elif self._loop is None:
             run.end_epoch()
             run.settle()
+        run.rollbacks.carry_out()
 
     def emit(self, event_type: type[E], /, **payload: Any) -> tuple[E, TrainingDirective | None]:
         """Send an event. Returns it as the hooks left it, and their merged directive.
@@ -169,6 +173,10 @@ class Run:
         if event_type is e.LossComputed:
             payload.setdefault("backward_loss", payload.get("loss"))
         event, verdicts = run.sender.emit(event_type, payload)
+        if event_type is e.BatchCompleted:
+            if self._attempts != self._state.position.attempts:  # so this is a point between updates
+                run.rollbacks.carry_out()
+            self._attempts = self._state.position.attempts
         return event, merged(verdicts)
 
     @contextmanager
@@ -176,6 +184,7 @@ class Run:
         """Put this around your validation, for `around("validation")` hooks and for the weights of `EMA`."""
         self._check_open()
         self._run.ensure_epoch()
+        self._meet_for_a_validation(is_own=True)
         with self._run.sender.validation():
             yield
 
@@ -234,6 +243,15 @@ class Run:
         if self._run.is_running:
             raise TypeError("A run that is open cannot be pickled or copied. Close it first, or take its state_dict().")
         return _closed, (self._run.sender.host.name, self._run.snapshots.record(), self.lr)
+
+    def _meet_for_a_validation(self, is_own: bool) -> bool:
+        """One rank may validate alone while the others wait in `report`, but all must roll back together."""
+        run = self._run
+        if run.sender.wants[e.WeightsNeeded] and run.ranks.size > 1:
+            is_own = any(run.ranks.maximum(is_own))
+        if is_own:
+            run.need_weights()
+        return is_own
 
     def _note_resume(self) -> None:
         self._stepping.note_resume()

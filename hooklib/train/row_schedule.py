@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from hooklib.core.errors import MetricNotFoundError, warn
+from hooklib.core.events import WeightsNeeded
 from hooklib.core.metrics import ExpectedMetrics
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.saving.signals import Signals
@@ -107,6 +108,10 @@ class RowSchedule:
 
     def _add(self, validate: bool, mid_epoch: bool) -> None:
         position = self._position
+        if self._run.state.orders.rollback:
+            self._run.rollbacks.carry_out()
+        if validate or self._has_a_loss_that_may_be_rolled_back():
+            self._run.need_weights()
         validation = self._validate() if validate else {}
         values = self._scores.take("train_") | validation
         self._reported = position.step
@@ -120,6 +125,12 @@ class RowSchedule:
             )
         if values:
             self._run.report(values, mid_epoch)
+
+    def _has_a_loss_that_may_be_rolled_back(self) -> bool:
+        run = self._run
+        return bool(run.sender.wants[WeightsNeeded]) and any(
+            run.ranks.maximum(not self._scores.means["loss"].is_finite())
+        )
 
     def _validate(self) -> dict[str, float]:
         run = self._run

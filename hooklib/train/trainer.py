@@ -93,6 +93,8 @@ class Trainer:
         split_data: On several ranks, whether to split the data between them. By default it is split if they all
             have the same.
         metric_names: Metrics that a hook adds by editing rows, so that others may watch them. `measure` needs none.
+        save_frozen: If false, checkpoints leave out the parameters that have never changed.
+        save_in_background: Whether a save is written while training goes on. It costs a copy in host memory.
 
     >>> trainer = Trainer(model, optimizer, loss_fn, hooks=[hl.EarlyStopping(patience=3)], progress=False)
     >>> trainer.fit(train, val, max_epochs=2).columns
@@ -120,6 +122,8 @@ class Trainer:
         profile: bool = False,
         split_data: bool | None = None,
         metric_names: Iterable[str] | None = None,
+        save_frozen: bool = True,
+        save_in_background: bool = False,
     ) -> None:
         _check_torch_objects(model, optimizer)
         if keep_last is not None:
@@ -140,6 +144,9 @@ class Trainer:
         self._host = HOST.without(NO_FOLDER) if checkpoint_dir is None else HOST
         ranks = parallel.join(self._device)
         network = parallel.prepare(model, optimizer, self._device, ranks)
+        saver = None
+        if checkpoint_dir is not None:
+            saver = FolderSaver(checkpoint_dir, keep_last, network, ranks, save_in_background)
         self._run = Lifecycle(
             hooks,
             self._host,
@@ -147,12 +154,14 @@ class Trainer:
             ranks,
             model=network,
             scaler=self._precision.scaler,
-            saver=None if checkpoint_dir is None else FolderSaver(checkpoint_dir, keep_last, network, ranks),
+            saver=saver,
+            save_frozen=save_frozen,
             profile=profile,
             defaults=_default_hooks(optimizer, progress),
         )
         self._run.sender.update_access(device=self._device)
         self._scores = Scores(batch_metrics(named), self._device, ranks)
+        self._run.rollbacks.follow(self._scores.means.drop_non_finite)
         unwrapped = model.module if is_a(model, "DistributedDataParallel") else model  # ranks validate unevenly
         move = None if self._device.type == "cpu" else mover(self._device)
         splitter = Splitter(ranks, split_data)

@@ -10,7 +10,7 @@ import optuna
 import pytest
 import torch
 import transformers
-from hosts import HOSTS, Job, in_lightning, in_transformers, lightning_module
+from hosts import HOSTS, Job, in_ignite, in_lightning, in_skorch, in_transformers, lightning_module
 from kit import at_attempt, batches, recorder, scripted, trainer
 
 import hooklib as hl
@@ -238,3 +238,43 @@ def test_optuna_is_told_the_filtered_value():
         for loss in (4, 2):
             run.report(loss=loss)
     assert study.trials[0].intermediate_values == {1: 4, 2: 3}
+
+
+@pytest.mark.parametrize("host", [host for host in HOSTS if host.__name__ != "in_accelerate"])
+def test_the_best_checkpoints_are_kept_in_every_loop_that_saves(host):
+    def job(epochs, resume):
+        return Job([hl.SaveBest(k=2), hl.EMA(0.0)], [4, 2, 3, 5, 1, 6], epochs, resume=resume)
+
+    host(job(3, resume=False))
+    host(resumed := job(6, resume=True))
+    kept = resumed.hooks[0].kept
+    assert [value for value, _ in kept] == [1, 2]
+    assert sorted(Path("run").absolute().glob("best*")) == sorted(path for _, path in kept)
+    weights = [*hl.load_weights("run", tag="best").values(), *hl.load_weights(kept[1][1]).values()]
+    assert [weight.item() for weight in weights] == pytest.approx([-sum(0.9**t for t in range(n)) for n in (10, 4)])
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"), [({"save_strategy": "no"}, [4, 10]), ({"save_total_limit": 1}, [4, 10, 12])]
+)
+def test_in_transformers_no_folder_but_the_best_and_its_own_is_left(options, steps):
+    in_transformers(Job([hl.SaveBest(k=2)], [4, 2, 3, 5, 1, 6], 6), **options)
+    assert (
+        sorted(int(path.parent.name.partition("-")[2]) for path in Path("run").glob("checkpoint*/optimizer.pt"))
+        == steps
+    )
+
+
+@pytest.mark.parametrize("host", [*HOSTS, in_skorch])
+def test_a_rollback_goes_back_to_the_best_in_every_host(host):
+    back = hl.merge(hl.rollback("best"), hl.scale_lr(0.5)) | hl.when(hl.plateau(patience=2))
+    host(job := Job([hl.snapshot("best") | hl.when(hl.improved()), back], [4, 2, 3, 3, 1], 5))
+    assert job.model.w.item() == pytest.approx(-sum(0.9**t for t in range(4)) - 0.5 * (0.9**8 + 0.9**9))
+
+
+@pytest.mark.parametrize("host", [in_lightning, in_ignite])
+def test_recover_in_the_hosts_that_send_losses(host):
+    job = Job([hl.Recover()], VALUES, 2)
+    job.data[1] = job.data[1] * torch.nan
+    history = host(job)
+    assert (job.model.w.item(), history.decisions[-1].reason) == (0, "roll back to step 0: the loss is nan")

@@ -584,6 +584,60 @@ def a_cut_on_one_rank_of_a_ddp_model_draws_a_warning():
         run.report(loss=1)
 
 
+@scenario
+def background_and_trained_only_saves_resume_exactly():
+    def fit(kind, folder, steps, **options):
+        model = mlp(0.2)
+        model[0].requires_grad_(False)
+        model = sharded(model) if kind == "sharded" else model
+        hooks = hl.EMA(0.5), hl.KeepBest(), hl.SaveBest(k=2), hl.saving_hook | hl.call_every(2, unit="step")
+        fitted = trainer(
+            *hooks, model=model, optimizer=torch.optim.AdamW(model.parameters()), checkpoint_dir=folder, **options
+        )
+        return fitted.fit(loader(64, shuffle=True), batches(2), max_steps=steps, resume=True), whole(model)
+
+    for kind in ("plain", "sharded"):
+        fit(kind, f"light-{kind}", 8, save_frozen=False, save_in_background=True)
+        history, weights = fit(kind, f"light-{kind}", 20, save_frozen=False, save_in_background=True)
+        expected = fit(kind, f"heavy-{kind}", 20)
+        assert history == expected[0]
+        same_weights(weights, expected[1])
+        assert sorted(hl.load_weights(f"light-{kind}", tag="best")) == ["4.bias", "4.weight"]
+        assert len(list(Path(f"light-{kind}").glob("best*"))) == 2
+
+
+@scenario
+def damage_on_one_rank_takes_all_back_together():
+    def fit(model, *hooks):
+        optimizer = torch.optim.AdamW(model.parameters())
+        history = trainer(hl.Recover(), hl.EMA(), *hooks, model=model, optimizer=optimizer).fit(
+            batches(140), max_epochs=1
+        )
+        return history, whole(model)
+
+    spoil = at_batch(55, hl.map_batch(lambda x, y: (x * torch.nan, y))) | on_rank(1)
+    skip = hl.skip_step() | hl.on(hl.GradientsUnscaled) | hl.when(lambda event: 20 < event.identity.batch <= 60)
+    for build in (mlp, lambda: sharded(mlp())):
+        history, weights = fit(build(), spoil)
+        assert str(history.decisions[-1]).endswith("roll back to step 20: the loss is nan")
+        same_weights(weights, fit(build(), skip)[1])
+
+
+@scenario
+def a_rank_that_validates_alone_rolls_all_back():
+    model = DistributedDataParallel(mlp())
+    optimizer = sgd(model)
+    run = hl.attach([hl.Recover()], model=model, optimizer=optimizer, emits=[hl.BatchCompleted])
+    for _ in run.steps(1):
+        (loss := model(torch.full((1, 4), torch.nan)).sum()).backward()
+        optimizer.step(), run.emit(hl.BatchCompleted, loss=loss)
+        with run.validating() if RANK == 0 else contextlib.nullcontext():
+            values = {"val_loss": model.module(torch.ones(4)).sum()} if RANK == 0 else {}
+        run.report(values)
+    assert run.history["val_loss"] == [mlp()(torch.ones(4)).sum().item()]
+    same_weights(model.module, mlp())
+
+
 def killed(kind):
     resumable(kind, f"killed-{kind}", at_batch(8, lambda: os.kill(os.getpid(), signal.SIGKILL)) | on_rank(1))
 

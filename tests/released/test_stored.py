@@ -94,8 +94,21 @@ ONLY_IN_OUR_OWN = [
 
 
 def in_version_2(keys):
+    orders = ["/orders/best_saves", "/orders/snapshots", "/orders/rollback"]
     rates = ["per_step", "loop_writes", "written_over_a_cut", "groups/0/built", "groups/0/written"]
-    return sorted({*keys, "averaged", "measured", "/position/passes", *(f"/rates//{key}" for key in rates)})
+    return sorted(
+        {
+            *keys,
+            "averaged",
+            "measured",
+            "frozen",
+            "best_saves",
+            "snapshots",
+            *orders,
+            "/position/passes",
+            *(f"/rates//{key}" for key in rates),
+        }
+    )
 
 
 def test_a_checkpoint_is_written_with_the_keys_of_version_2():

@@ -61,6 +61,11 @@ ALGORITHMS = {
     "Distill": lambda: [hl.Distill(mlp(seed=3))],
     "GradientNoise": lambda: [hl.GradientNoise(1e-7)],
     "SkipNonFinite": lambda: [hl.SkipNonFinite()],
+    "Recover": lambda: [hl.Recover(every=1, snapshot_every=1), hl.EMA(0.5)],
+    "rollback": lambda: [
+        hl.snapshot() | hl.once(),
+        hl.rollback() | hl.on(hl.BatchCompleted) | hl.after(step=2) | hl.once(),
+    ],
     "measures": lambda: [hl.GradNorm(), hl.measure(last=lambda event: event.loss) | hl.on(hl.BatchCompleted)],
     "freeze": lambda: [hl.freeze("0"), hl.unfreeze("0") | hl.after(epoch=1)],
 }
@@ -155,6 +160,7 @@ def test_a_resume_in_mid_epoch_and_then_on_the_cpu(device):
     def fit(folder, steps, place):
         model = mlp(norm=True)
         options = {"optimizer": sgd(model, momentum=0.9), "checkpoint_dir": folder, "metrics": [accuracy]}
+        options["save_in_background"] = place != "cpu"
         fitted = trainer(hl.EMA(0.5), hl.SWA(9), hl.KeepBest("train_loss"), model=model, device=place, **options)
         fitted.fit(loader(shuffle=True), max_steps=steps, resume=True)
         return hl.load_weights(folder)

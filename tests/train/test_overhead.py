@@ -195,3 +195,8 @@ def test_work_grows_linearly_in_rows_and_hooks():
 
     assert calls(1000, 1) < 10.5 * calls(100, 1)
     assert calls(20, 100) < 10.5 * calls(20, 10)
+
+
+def test_recover_and_spike_each_read_once_in_every_updates():
+    assert reads_in_a_step(hl.Recover(every=4, snapshot_every=8)) == 1 / 4
+    assert reads_in_a_step(hl.stop() | hl.when(hl.spike(every=4)), accumulate=2) == 1 / 8

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from hooklib.backend import trees
-from hooklib.backend.checkpoints import format, shards
+from hooklib.backend.checkpoints import format, packing, shards
 from hooklib.backend.checkpoints.format import DamagedError
 from hooklib.backend.ranks import Ranks
+from hooklib.backend.weights import identity_of
 from hooklib.core.errors import CheckpointError
 
 INDEX = "state.pt"  # in the folder of a sharded checkpoint: all but the shards
@@ -78,7 +79,7 @@ def read(path: Path, model: Any, ranks: Ranks, only: tuple[str, ...] | None = No
     """A verified checkpoint, with its shards laid out as `model`'s parameters are."""
     state = peek(path)
     state = {key: value for key, value in state.items() if only is None or key in only}
-    state = trees.tree_map(lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf, state)  # off the file
+    state = _off_the_file(state)
     return shards.read(path, state, model, ranks) if path.is_dir() else state
 
 
@@ -87,6 +88,15 @@ def delete(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def _off_the_file(state: dict[str, Any]) -> dict[str, Any]:
+    """What is stored once is copied once."""
+    tensors = {identity_of(leaf): leaf for leaf in trees.tree_leaves(state) if isinstance(leaf, torch.Tensor)}
+    copies = {key: tensor.clone() for key, tensor in tensors.items()}
+    copied = trees.tree_map(lambda leaf: copies[identity_of(leaf)] if isinstance(leaf, torch.Tensor) else leaf, state)
+    result: dict[str, Any] = packing.unpacked(copied)
+    return result
 
 
 def _index(path: Path) -> Path:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from hooklib.backend.checkpoints import files, hosts
+from hooklib.backend.checkpoints import files
 from hooklib.backend.checkpoints.format import DamagedError
 from hooklib.backend.checkpoints.lock import Lock
-from hooklib.backend.ranks import Ranks
 from hooklib.core.errors import CheckpointError, warn
 
 DEFAULT_TAG = "checkpoint"
@@ -21,9 +21,11 @@ class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self._lock: Lock | None = None
+        self._headers: dict[Path, dict[str, Any]] = {}  # so that none is read twice, and ours not at all
 
     def open(self) -> None:
         """Create and lock the folder, and clear away what a killed writer has left."""
+        self._headers = {}
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = Lock(self.path)
@@ -85,44 +87,27 @@ class Folder:
                 "or choose an empty checkpoint_dir."
             )
 
-    def prune(self, newest: Path, keep_last: int, run_id: str) -> None:
+    def note_written(self, path: Path, run_id: str, finite: bool) -> None:
+        self._headers[path] = {"run_id": run_id, "finite": finite}
+
+    def remove(self, path: Path) -> None:
+        if path.exists():
+            files.delete(path.rename(path.with_name(f".{path.name}.tmp")))  # so that none is ever half there
+
+    def prune(self, newest: Path, keep_last: int, run_id: str, spared: Collection[str]) -> None:
         """Delete this run's oldest checkpoints with the tag of `newest`, but not the last with finite weights."""
         tagged = [path for path in self.listing() if _match(path)["tag"] == _match(newest)["tag"]]
+        tagged = [path for path in tagged if path.name not in spared]
         if len(tagged) <= keep_last:
             return
-        headers = {path: _header(path) for path in tagged}
+        headers = {path: self._headers.get(path) or _header(path) for path in tagged}
+        self._headers |= headers
         ours = [path for path in tagged if headers[path].get("run_id") == run_id]
         last_finite = next((path for path in ours if headers[path]["finite"]), None)
         for path in ours[keep_last:]:
             if path != last_finite:
-                doomed = path.rename(path.with_name(f".{path.name}.tmp"))  # so that none is ever half there
-                files.delete(doomed)
-
-
-def load_weights(path: str | os.PathLike[str], *, tag: str | None = None, averaged: bool = False) -> dict[str, Any]:
-    """Just the weights of a checkpoint, for `model.load_state_dict`.
-
-    Args:
-        path: A checkpoint, or a folder, of which the newest good one is taken. It may also be one checkpoint that
-            Lightning, Transformers or Ignite has written.
-        tag: In a folder, look only at the checkpoints with this tag.
-        averaged: Whether to give the average of `EMA` or `SWA` in place of the live weights.
-
-    >>> model = torch.nn.Linear(2, 1)
-    >>> hl.attach([], model=model, checkpoint_dir="run").close()
-    >>> model.load_state_dict(load_weights("run"))
-    <All keys matched successfully>
-    """
-    state = hosts.read(Path(path).expanduser())
-    if state is None:
-        state = files.read(locate(path, tag), None, Ranks(), only=("model", "averaged"))
-    if averaged and state["averaged"]:
-        return {**state.get("model", {}), **state["averaged"]}
-    if "model" not in state:
-        raise CheckpointError(f"{path} does not hold weights: its run had no model, or saved only an adapter.")
-    if averaged:
-        raise CheckpointError(f"{path} does not hold an average: no EMA or SWA had started, or its state was left out.")
-    return dict(state["model"])
+                self.remove(path)
+                del self._headers[path]
 
 
 def locate(path: str | os.PathLike[str], tag: str | None = None) -> Path:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -39,9 +40,18 @@ def read(path: Path) -> dict[str, Weights] | None:
     return None
 
 
+def newest_tagged(folder: Path, tag: str) -> Path | None:
+    """Of those that hooks have had a host write there."""
+    paths = folder.iterdir() if folder.is_dir() else ()
+    matches = [re.fullmatch(rf"{re.escape(tag)}(?:-epoch(\d+))?-step(\d+)(\.ckpt|\.pt)?", path.name) for path in paths]
+    newest = max(filter(None, matches), key=lambda match: (int(match[2]), int(match[1] or 0)), default=None)
+    return folder / newest[0] if newest else None
+
+
 def _parts(weights: Mapping[str, Any], content: Any) -> dict[str, Weights]:
     model = {plain_name(name): value for name, value in weights.items()}
-    return {"averaged": _average_in(content)} | ({"model": model} if model else {})
+    ranked: Weights = next((state["best_saves"] for state in _states_in(content) if "best_saves" in state), {})
+    return {"averaged": _average_in(content), "best_saves": ranked} | ({"model": model} if model else {})
 
 
 def _average_in(content: Any) -> Weights:

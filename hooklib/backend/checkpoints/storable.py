@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from hooklib.backend.checkpoints.packing import packed
 from hooklib.backend.wrappers import is_sharded
 from hooklib.core.errors import CheckpointError
 
@@ -27,6 +28,8 @@ def storable(value: Any, path: tuple[Any, ...] = ()) -> Any:
         return value
     if kind in (dict, OrderedDict, Counter):
         return kind({storable(key, path): storable(item, (*path, key)) for key, item in value.items()})
+    if kind is list and (in_one_tensor := packed(value)):
+        return in_one_tensor
     if kind in (list, tuple):
         return kind(storable(item, (*path, index)) for index, item in enumerate(value))
     if kind.__module__ == "numpy" and getattr(value, "ndim", None) == 0:

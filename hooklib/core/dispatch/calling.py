@@ -33,10 +33,19 @@ class Verdict(NamedTuple):
 def route(handlers: Iterable[Handler], kind: type | Role) -> Route:
     """The handlers that an object of this type goes to, or that have this role, in running order."""
     listening = [handler for handler in handlers if handler.listens_to(kind)]
-    ranked = kind if isinstance(kind, type) and issubclass(kind, TrainingEvent) else TrainingEvent
-    order = sorted(listening, key=lambda handler: (not handler.routing.measures, handler.routing.priority(ranked)))
+    ranked = _ranked_as(kind)
+    order = sorted(listening, key=lambda handler: place_of(handler, kind))
     last = [handler for handler in order if handler.routing.priority(ranked) == math.inf]
     return tuple(_with_followers_after(last, order))
+
+
+def place_of(handler: Handler, kind: type | Role) -> tuple[bool, float]:
+    """Lower runs first."""
+    return not handler.routing.measures, handler.routing.priority(_ranked_as(kind))
+
+
+def _ranked_as(kind: type | Role) -> type:
+    return kind if isinstance(kind, type) and issubclass(kind, TrainingEvent) else TrainingEvent
 
 
 def _with_followers_after(last: list[Handler], order: list[Handler]) -> list[Handler]:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from attrs import evolve, field, frozen
 
 from hooklib.core.dispatch.gate import Call, Gate, UserGate
-from hooklib.core.events import SET_UP_EVENTS, EpochCompleted, Scope, TrainingEvent
+from hooklib.core.events import BY_NAME_ONLY, EpochCompleted, Scope, TrainingEvent
 
 Trigger = tuple[type[TrainingEvent], ...]
 Role = Scope | Literal["wrap_step"]  # of a hook that gives a context for a scope, or a wrapper for the step
@@ -37,6 +37,7 @@ class Routing:
     changes_weights: bool = False
     rank_zero_only: bool = False
     counts_epochs: bool = False
+    rolls_back: bool = False
     measures: tuple[str, ...] = ()  # the names of the metrics that it adds
 
     @property
@@ -81,7 +82,7 @@ class Handler:
 
     def listens_to(self, kind: type | Role) -> bool:
         """An object that is no event goes to the hooks that are not placed."""
-        if isinstance(kind, str) or kind in SET_UP_EVENTS:
+        if isinstance(kind, str) or kind in BY_NAME_ONLY:
             return kind in self.needs
         if not issubclass(kind, TrainingEvent):
             return not self.routing.is_placed

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 from typing import get_args
 
 from hooklib.core import events as e
-from hooklib.core.dispatch.calling import Route, route
+from hooklib.core.dispatch.calling import Route, place_of, route
 from hooklib.core.dispatch.handler import Handler, Need, Role, title
 from hooklib.core.errors import suggest
 
@@ -24,8 +25,9 @@ class Table:
 
     def __init__(self) -> None:
         self.handlers: list[Handler] = []
-        self.routes: dict[type, Route] = dict.fromkeys([*e.EVENTS, *e.SET_UP_EVENTS], ())
+        self.routes: dict[type, Route] = dict.fromkeys([*e.EVENTS, *e.BY_NAME_ONLY], ())
         self.contexts: dict[e.Scope, Route] = dict.fromkeys(get_args(e.Scope), ())
+        self._has_followers = False
         self.step_wrappers: Route = ()
         self.row_measures: Route = ()  # which run while a row is built, and are not on its event's route
         self.measured_names: tuple[str, ...] = ()
@@ -33,7 +35,8 @@ class Table:
     def fill(self, handlers: list[Handler]) -> None:
         if handlers == self.handlers:
             return
-        self.handlers = handlers
+        self.handlers = list(handlers)
+        self._has_followers = any(handler.routing.runs_after for handler in handlers)
         self.routes.update({kind: route(handlers, kind) for kind in self.routes})
         self.contexts.update({scope: route(handlers, scope) for scope in self.contexts})
         self.step_wrappers = route(handlers, "wrap_step")
@@ -41,6 +44,20 @@ class Table:
         self.row_measures = tuple(handler for handler in on_rows if handler.routing.measures)
         self.routes[e.MetricsReported] = tuple(handler for handler in on_rows if not handler.routing.measures)
         self.measured_names = tuple(name for handler in handlers for name in handler.routing.measures)
+
+    def can_insert(self, handler: Handler) -> bool:
+        """Whether it can join without a look at all the others."""
+        routing = handler.routing
+        return not (self._has_followers or routing.runs_after or routing.role or routing.measures or routing.captures)
+
+    def insert(self, handler: Handler, trailing: int = 0) -> None:
+        """As if `fill` had been given it before the last `trailing` handlers."""
+        place = len(self.handlers) - trailing
+        last = self.handlers[place:]
+        self.handlers.insert(place, handler)
+        for kind, own in self.routes.items():
+            if handler.listens_to(kind):
+                self.routes[kind] = _with(handler, own, kind, last)
 
     def route(self, kind: type) -> Route:
         """The route of any type, which `routes` has from then on."""
@@ -54,6 +71,11 @@ class Table:
         needed = [need for handler in self.handlers for need in handler.needs if need not in unlisted]
         routes = {title(need): route(self.handlers, need) for need in dict.fromkeys([*_IN_ORDER, *needed])}
         return {name: handlers for name, handlers in routes.items() if handlers}
+
+
+def _with(handler: Handler, others: Route, kind: type, last: list[Handler]) -> Route:
+    index = bisect.bisect(others, (place_of(handler, kind), False), key=lambda one: (place_of(one, kind), one in last))
+    return (*others[:index], handler, *others[index:])
 
 
 def check_order(handlers: list[Handler]) -> None:

@@ -45,7 +45,7 @@ class TrainerHook(Head, ABC):
     a loop which cannot obey says so at the start; `()` means that it only watches, and None that it may
     decide anything. A function or method that is annotated `-> None` only watches. `changes_weights` says that
     it edits the weights or the gradients itself, and so must run on all ranks alike. `counts_epochs` has a run
-    without epochs warn of it.
+    without epochs warn of it. With `rolls_back`, its state goes into snapshots, as an average of the weights must.
 
     Its repr is the call that built it, unless you define `__repr__`. A class can give its hooks a priority,
     as in `class Logger(TrainerHook, priority={MetricsReported: math.inf})`.
@@ -62,6 +62,7 @@ class TrainerHook(Head, ABC):
     decides: tuple[str, ...] | None = None
     changes_weights: bool = False
     counts_epochs: bool = False
+    rolls_back: bool = False
     base_hook_name: str
     parameters: dict[str, Any]
     _source: str
@@ -510,6 +511,7 @@ def _routing_of(hook: TrainerHook) -> Routing:
         decides=hook.decides,
         changes_weights=_changes_weights(hook),
         counts_epochs=hook.counts_epochs is True,
+        rolls_back=hook.rolls_back is True,
         measures=hook._hook_measures,
     )
     if not isinstance(hook, Hook) or _is_single(hook.wrapped):

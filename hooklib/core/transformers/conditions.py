@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, overload
 
 from hooklib.core.errors import warn
+from hooklib.core.events import MetricsReported, TrainingEvent
 from hooklib.core.hooks import signatures
 from hooklib.core.hooks.hook import TrainerHook, Transformer
 from hooklib.core.hooks.pipe import Head, Pipe, Question
@@ -22,7 +23,7 @@ Predicate = Callable[[Any], Any]
 class Condition(Question, ABC):
     """A predicate that follows a metric. Subclass it, and define `__call__`.
 
-    In `when`, it makes `MetricsReported` the trigger, and gives its reason to a directive that has none.
+    In `when`, it implies its `trigger`, and gives its reason to a directive that has none.
     Each `when` works on a `copy.copy` of its own. `metric_key` names the metric in the key of the hook's state.
     Conditions combine with `&`, `|` and `~`, and every part sees every event.
 
@@ -36,6 +37,7 @@ class Condition(Question, ABC):
     """
 
     metric_key: str | None = None
+    trigger: tuple[type[TrainingEvent], ...] = (MetricsReported,)
 
     @abstractmethod
     def __call__(self, event: Any) -> bool:
@@ -96,6 +98,8 @@ class Combined(Condition):
         metrics = [getattr(part, "metric_key", None) for part in self.parts]
         self.metric_key = ",".join(filter(None, metrics)) or None
         self._held: list[bool] = []
+        triggers = [kind for part in self.parts if isinstance(part, Condition) for kind in part.trigger]
+        self.trigger = tuple(dict.fromkeys(triggers)) or Condition.trigger
 
     def __call__(self, event: Any) -> bool:
         self._held = [bool(part(event)) for part in self.parts]

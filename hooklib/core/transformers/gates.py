@@ -11,7 +11,7 @@ from hooklib.core import checks
 from hooklib.core.directives import TrainingDirective
 from hooklib.core.dispatch.gate import Call, Gate, opening_of
 from hooklib.core.dispatch.handler import Handler
-from hooklib.core.events import MetricsReported, TrainingEvent
+from hooklib.core.events import TrainingEvent
 from hooklib.core.hooks.hook import Transformer, marked_handlers
 from hooklib.core.hooks.pipe import Stage
 from hooklib.core.hooks.state import Memory
@@ -36,7 +36,7 @@ def when(condition: Predicate) -> Transformer:
     def apply(handler: Handler) -> list[Handler]:
         own = conditions.own_copy(condition)
         if isinstance(own, Condition):
-            handler = handler.implying(MetricsReported).rerouted(metric=handler.routing.metric or own.metric_key)
+            handler = handler.implying(*own.trigger).rerouted(metric=handler.routing.metric or own.metric_key)
         methods = [method for part in conditions.simple_parts(own) for method in marked_handlers(part, handler.name)]
         return [handler.behind(_When(own)), *methods]
 

@@ -6,6 +6,7 @@ from hooklib.core.directives import ACTIONS, TrainingDirective, actions
 from hooklib.core.dispatch.calling import Verdict, merged
 from hooklib.core.errors import warn
 from hooklib.core.events import EVENTS, STEP_EVENTS, TrainingEvent
+from hooklib.core.text.reprs import show_call
 from hooklib.run.delivery.host import Host
 from hooklib.run.rates.optimizers import Optimizers
 from hooklib.run.state.run_state import RunState
@@ -26,7 +27,8 @@ def apply(
                 f"{handler.name} changes the rate on this rank alone, so the DDP model's replicas may drift apart. "
                 "Leave distributed=False out, and have the other ranks call run.report() with no values."
             )
-    effects = _change_rates(verdicts, optimizers)
+    returns = [_where_to(handler.name, directive, state, host) for handler, directive in verdicts]
+    effects = [", ".join(filter(None, both)) for both in zip(returns, _change_rates(verdicts, optimizers), strict=True)]
     position = state.position
     inside_step = kind in STEP_EVENTS or kind not in EVENTS
     attempt = position.attempts if inside_step else None
@@ -38,6 +40,18 @@ def apply(
     reasons = [directive.reason or f"stopped by {handler.name}" for handler, directive in stops]
     if reasons:
         state.stop("; ".join(dict.fromkeys(reasons)))
+
+
+def _where_to(hook: str, directive: TrainingDirective, state: RunState, host: Host) -> str:
+    """The journal's words for its rollback, if it has one."""
+    for tag in directive.rollback_tags:
+        if tag in state.snapshot_steps:
+            return f"roll back to step {state.snapshot_steps[tag]}"
+        if host.only_journals:
+            return "roll back"
+        taken = show_call("snapshot", *filter(None, [tag]))
+        raise ValueError(f"{hook} asks for a rollback, but no {taken} has been taken. Add {taken} | on(ModelReady).")
+    return ""
 
 
 def _change_rates(verdicts: list[Verdict], optimizers: Optimizers) -> list[str]:

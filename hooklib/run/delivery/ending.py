@@ -19,7 +19,7 @@ def call_periodic_hooks(sender: Sender, epoch: int) -> None:
             make_final_calls(handler, epoch, verdicts)
     finally:
         saves = [
-            Verdict(handler, TrainingDirective(save_tags=directive.save_tags))
+            Verdict(handler, TrainingDirective(save_tags=directive.save_tags, save_best=directive.save_best))
             for handler, directive in verdicts
             if directive.save_tags
         ]

@@ -15,11 +15,13 @@ from hooklib.core.metric_names import is_among
 from hooklib.run.rates.optimizers import Optimizers
 
 Lacks = Mapping[object, str]  # by event, role or directive field: why a loop cannot offer it, and what to do
-NO_FOLDER: Lacks = dict.fromkeys(["save_tags", *e.CHECKPOINT_EVENTS], "it has nowhere to save: pass checkpoint_dir=...")
+NO_FOLDER: Lacks = dict.fromkeys(
+    ["save_tags", "save_best", *e.CHECKPOINT_EVENTS], "it has nowhere to save: pass checkpoint_dir=..."
+)
 
 _ALWAYS: tuple[Need, ...] = (
     *(e.ModelReady, e.EpochStarted, *e.CLOSING_EVENTS, e.RunCompleted),
-    *e.SET_UP_EVENTS,
+    *e.BY_NAME_ONLY,
     *("run", "epoch"),
 )
 _START = e.ModelReady(TrainingAccess(), StepIdentity())
@@ -36,6 +38,7 @@ class Host:
     advice: str = ""  # for any other event
     clips_first: bool = False  # before the optimizer events
     reports: tuple[str, ...] = ()  # metrics that it is known to report by itself
+    only_journals: bool = False  # saves, snapshots and rollbacks
     has_unseen_replicas: bool = False  # whether the model is in DDP, and the run is this rank's alone
     schedule_per_step: bool = False
 
@@ -50,12 +53,14 @@ class Host:
     def without(self, lacks: Lacks) -> Host:
         return evolve(self, lacks={**lacks, **self.lacks})
 
-    def limited_by(self, optimizers: Optimizers) -> Host:
-        """This host, less what these optimizers rule out."""
+    def limited_by(self, optimizers: Optimizers, has_model: bool) -> Host:
+        """This host, less what these optimizers, or the lack of a torch model, rule out."""
         obstacles = {action: optimizers.obstacle(action) for action in actions_on("rates", "update")}
         lacks: dict[object, str] = {action: why for action, why in obstacles.items() if why}
         if why := optimizers.why_updates_are_unseen():
             lacks |= dict.fromkeys(e.OPTIMIZER_EVENTS, why)
+        if not (has_model and optimizers.first) and not self.only_journals:
+            lacks |= dict.fromkeys(actions_on("weights"), "that needs a torch model and optimizer: pass both")
         return evolve(self.without(lacks), schedule_per_step=any(rates.per_step for rates in optimizers))
 
     def admits(self, handler: Handler) -> bool:
@@ -85,6 +90,8 @@ class Host:
         """Refuse an action that comes too late, or that this loop cannot carry out."""
         if kind in e.SET_UP_EVENTS:
             raise ValueError(f"{hook} asks for {action} at {kind.__name__}, which takes no directive. Use ModelReady.")
+        if kind is e.WeightsNeeded and action not in (*actions_on("weights", "rates"), "stop_after_step"):
+            raise ValueError(f"{hook} asks for {action} at WeightsNeeded, which is for rollbacks, rates and stops.")
         in_time = ACTIONS[action].events
         if action == "skip_scheduler_step" and self.schedule_per_step:
             in_time = ACTIONS["skip_optimizer_step"].events

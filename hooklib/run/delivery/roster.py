@@ -53,7 +53,7 @@ class Roster:
         self._admitted: dict[Handler, Handler] = {}  # each with the handler that runs in its place
         self._unchecked: list[Handler] = []  # whose metrics have yet to be checked
         self._padding: list[Handler] = []
-        self._lineup = Lineup(sender.table, self.admit)
+        self._lineup = Lineup(sender.table, self)
         follow(self.registry, self._lineup)
 
     def claim(self) -> None:
@@ -98,6 +98,21 @@ class Roster:
         if self.status is Status.RUNNING:
             self._captures.watch(_captured(admitted))
             self._set_up_late([self._admitted[handler] for handler in admitted if handler not in earlier])
+
+    def admit_further(self, given: list[Handler]) -> bool:
+        """The same for handlers that come after all the others. False if that needs a look at those too."""
+        if self.status is Status.CLOSED or {one.name for one in given} & {one.name for one in self._defaults}:
+            return False
+        admitted = {handler: self._as_it_runs(handler) for handler in given if self._sender.host.admits(handler)}
+        if self.status is Status.RUNNING:
+            self.claims.take(admitted)
+        defaults = {handler: self._admitted.pop(handler) for handler in self._defaults if handler in self._admitted}
+        self._admitted.update(admitted | defaults)
+        for handler in admitted.values():
+            self._sender.table.insert(handler, trailing=len(defaults) + len(self._padding))
+        if self.status is Status.RUNNING:
+            self._set_up_late(list(admitted.values()))
+        return True
 
     def check_metrics(self) -> None:
         """All metrics are known by name now, so a hook that watches another raises."""

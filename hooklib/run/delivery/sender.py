@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from attrs import evolve
 
 from hooklib.backend.ranks import Ranks
+from hooklib.backend.wrappers import is_module
 from hooklib.core import events as e
 from hooklib.core.access import ON_ONE_RANK, StepIdentity, TrainingAccess
 from hooklib.core.dispatch.calling import Route, Verdict, collect, dispatch
@@ -62,7 +63,7 @@ class Sender:
         )
 
     def use_host(self, host: Host) -> None:
-        self.host = host.limited_by(self._optimizers)
+        self.host = host.limited_by(self._optimizers, is_module(self.access.model))
 
     def update_access(self, **changes: Any) -> None:
         """Give later events these objects, with the metrics and the schedule as they are now."""

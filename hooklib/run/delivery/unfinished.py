@@ -49,7 +49,7 @@ class Unfinished:
     def served(self, kind: type) -> list[Handler]:
         return list(self._deliveries[kind].decided)
 
-    def forget(self, kinds: Collection[type] = e.EVENTS) -> None:
+    def forget(self, kinds: Collection[type] = (*e.EVENTS, e.WeightsNeeded)) -> None:
         self._deliveries = {kind: one for kind, one in self._deliveries.items() if kind not in kinds}
 
     def note(self, event: Any, route: Route, verdicts: list[Verdict], error: BaseException) -> None:

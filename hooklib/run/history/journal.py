@@ -14,6 +14,7 @@ from hooklib.schedules import stored
 # How many entries a hook gets for one kind of directive inside steps, before the last stands for the rest:
 _ENTRIES = 100
 _ENTRIES_IF_ON_EVERY_STEP = 5
+_ENTRIES_OF_SNAPSHOTS = 1  # wherever they are asked for
 
 
 @frozen
@@ -72,10 +73,13 @@ class Journal:
         self, epoch: int, step: int, hook: str, directive: TrainingDirective, effect: str, attempt: int | None
     ) -> None:
         """`attempt` counts the updates, for a directive from inside a step."""
-        if attempt is not None:
+        is_a_snapshot = actions(directive) == ["snapshot_tags"]
+        if attempt is not None or is_a_snapshot:
+            attempt = attempt or 0
             key = " ".join([hook, *actions(directive)])
             entries, place, previous = self.repeats.get(key, (0, 0, 0))
-            if entries >= (_ENTRIES_IF_ON_EVERY_STEP if attempt - previous <= 1 else _ENTRIES):
+            limit = _ENTRIES_IF_ON_EVERY_STEP if attempt - previous <= 1 else _ENTRIES
+            if entries >= (_ENTRIES_OF_SNAPSHOTS if is_a_snapshot else limit):
                 last = self.decisions[place]
                 self.decisions[place] = evolve(last, count=last.count + 1, last_step=step)
                 self.repeats[key] = [entries, place, attempt]

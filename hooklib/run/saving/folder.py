@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from hooklib.backend import trees
 from hooklib.backend.checkpoints import files, shards
 from hooklib.backend.checkpoints.folder import Folder
+from hooklib.backend.checkpoints.staging import Stage
 from hooklib.backend.checkpoints.storable import storable
 from hooklib.backend.health import Health
 from hooklib.backend.ranks import Ranks
 from hooklib.core import checks
-from hooklib.run.saving.saver import Location, Saver
+from hooklib.run.saving.background import BackgroundWrite
+from hooklib.run.saving.best import Location
+from hooklib.run.saving.saver import Saver
 from hooklib.run.saving.snapshot import Snapshot
 
 _BY_RANK = ("random", "loop", "measured", "state")
@@ -23,12 +27,18 @@ _BY_RANK = ("random", "loop", "measured", "state")
 class FolderSaver(Saver):
     has_folder = True
 
-    def __init__(self, path: str | os.PathLike[str], keep_last: int | None, model: Any, ranks: Ranks) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], keep_last: int | None, model: Any, ranks: Ranks, in_background: bool
+    ) -> None:
         self.folder = Folder(path)
         self._keep_last = None if keep_last is None else checks.whole_number("keep_last", keep_last, at_least=1)
         self._model = model
         self._ranks = ranks
-        self._health = Health(model, ranks)
+        self._health = Health(model)
+        self._run_id = ""
+        self._stage = Stage() if in_background else None
+        self._writers = ranks.apart() if in_background else ranks
+        self._write: BackgroundWrite | None = None
 
     def next_path(self, tag: str | None, epoch: int, step: int) -> Path:
         is_sharded = hasattr(self._model, "state_dict") and shards.any_in(self._model.state_dict())
@@ -36,15 +46,44 @@ class FolderSaver(Saver):
         self._ranks.on_first(self.folder.reopen_if_gone)
         return self._ranks.on_first(lambda: self.folder.next_path(tag, epoch, step, suffix))
 
+    def path_of(self, name: str) -> Path:
+        return self.folder.path / name
+
     def write(self, tag: str | None, path: Location | None, snapshot: Callable[[], Snapshot]) -> None:
         assert isinstance(path, Path)
         checkpoint = self._gathered(snapshot)
-        files.write(path, checkpoint, self._ranks)
-        if (keep_last := self._keep_last) is not None:
-            self._ranks.on_first(lambda: self.folder.prune(path, keep_last, checkpoint["run_id"]))
+        self._run_id = checkpoint["run_id"]
+        if self._ranks.rank and path.suffix != shards.SUFFIX:
+            checkpoint = {"run_id": self._run_id}  # rank 0 writes it all
+        if self._stage:
+            checkpoint = self._stage.copy(checkpoint)
+        write = functools.partial(
+            _write, self.folder, path, checkpoint, self._health, self._health.trained(), self._writers
+        )
+        if self._stage:
+            self._write = BackgroundWrite(write, self._ranks)
+        else:
+            write()
+
+    def is_done(self, wait: bool) -> bool:
+        if self._write and self._write.is_done(wait):
+            self._write = None
+        return self._write is None
+
+    def prune(self, tag: str | None, path: Location | None, spared: Collection[str]) -> None:
+        if (keep_last := self._keep_last) is not None and isinstance(path, Path):
+            self._ranks.on_first(lambda: self.folder.prune(path, keep_last, self._run_id, spared))
+
+    def remove(self, path: Location) -> None:
+        self._ranks.on_first(lambda: self.folder.remove(Path(path)))
 
     def close(self) -> None:
-        self.folder.close()
+        try:
+            if self._write:
+                self._write.close()
+        finally:
+            self._stage = self._stage and Stage()  # the buffers go
+            self.folder.close()
 
     def _gathered(self, snapshot: Callable[[], Snapshot]) -> Snapshot:
         """Rank 0's snapshot, with whatever differs on the others under "ranks"."""
@@ -56,13 +95,18 @@ class FolderSaver(Saver):
             return {key: trees.fingerprint(value) for key, value in own["hooks"].items() if ranks.size > 1}
 
         digests = ranks.on_each(take)  # so that a state which one rank cannot save is an error on all
-        own["finite"] = self._health.is_finite(trees.tree_leaves(own["outside"]))
         if ranks.size > 1:
             differing = [key for key, digest in digests[ranks.rank].items() if digest != digests[0].get(key)]
             hooks = {key: own["hooks"][key] for key in differing if not shards.any_in(own["hooks"][key])}
             share = {key: own[key] for key in _BY_RANK} | {"hooks": hooks, "keys": list(own["hooks"])}
             own["ranks"] = ranks.gather(trees.tree_map(lambda x: x.cpu() if hasattr(x, "cpu") else x, share))
         return own
+
+
+def _write(folder: Folder, path: Path, checkpoint: Snapshot, health: Health, trained: set[str], ranks: Ranks) -> None:
+    finite = not ranks.maximum(not health.is_finite(checkpoint, trained))[0]
+    files.write(path, checkpoint | {"finite": finite}, ranks)
+    folder.note_written(path, checkpoint["run_id"], finite)
 
 
 def read(path: Path, model: Any, ranks: Ranks) -> Snapshot:

@@ -11,15 +11,18 @@ from hooklib.backend import randomness, training_state
 from hooklib.backend.checkpoints import format
 from hooklib.backend.ranks import Ranks
 from hooklib.backend.training_state import TrainingState
+from hooklib.core.directive_fields import BestSave
 from hooklib.core.errors import CheckpointError, warn
-from hooklib.core.events import RunResumed
+from hooklib.core.events import RunResumed, WeightsNeeded
 from hooklib.core.hooks.state import state_of
 from hooklib.run.delivery.sender import Sender
 from hooklib.run.history.history import dump_history, load_history
 from hooklib.run.rates.optimizers import Optimizers
+from hooklib.run.saving.best import BestSaves
 from hooklib.run.saving.loop_state import LoopState
 from hooklib.run.saving.migration import upgraded
 from hooklib.run.saving.placement import Placement
+from hooklib.run.saving.rollbacks import Rollbacks
 from hooklib.run.state.orders import Orders
 from hooklib.run.state.position import Passes, Phase, Position
 from hooklib.run.state.run_state import RunState
@@ -35,9 +38,14 @@ class Snapshots:
         optimizers: Optimizers,
         ranks: Ranks,
         model: Any,
-        scaler: Any,
         loop_state: LoopState,
+        best_saves: BestSaves,
+        save_frozen: bool,
     ) -> None:
+        self.best_saves = best_saves
+        self.rollbacks = Rollbacks(state, sender, optimizers, model)
+        self._frozen = sender.access.frozen
+        self._save_frozen = save_frozen
         self._state = state
         self._sender = sender
         self._optimizers = optimizers
@@ -49,11 +57,22 @@ class Snapshots:
             model,
             {name: rates.optimizer for name, rates in optimizers.by_name.items()},
             {name: rates.torch.scheduler for name, rates in optimizers.by_name.items() if rates.torch},
-            scaler,
+            sender.access.scaler,
         )
+
+    def need_weights(self) -> None:
+        """They are about to be used, so hooks may still roll them back."""
+        self.rollbacks.carry_out()
+        if self._sender.wants[WeightsNeeded]:
+            self._sender.send(WeightsNeeded)
+            self.rollbacks.carry_out()
 
     def own(self) -> Snapshot:
         """What only the run knows. A host that keeps its own checkpoints adds this to them."""
+        with self._frozen.settled():
+            return self._own()
+
+    def _own(self) -> Snapshot:
         state = self._state
         return format.HEADER | {
             "run_id": state.id,
@@ -66,14 +85,22 @@ class Snapshots:
             "history": dump_history(state.history),
             "repeats": dict(state.journal.repeats),
             "measured": state.measured.state_dict(),
+            "frozen": self._frozen.state_dict(),
+            "best_saves": self.best_saves.state_dict(),
+            "snapshots": self.rollbacks.state_dict(),
             "switches": training_state.switches(self._model),
             "averaged": dict(self._sender.access.averaged_weights),
         }
 
-    def whole(self) -> Snapshot:
+    def whole(self, for_a_file: bool = False) -> Snapshot:
         """The run's state, with the model, optimizers and random streams."""
         streams = self.placement.capture_streams()
-        return self.own() | self._objects.state_dict() | {"random": streams, "state": self._loop_state.state_dict()}
+        whole = self.own() | self._objects.state_dict() | {"random": streams, "state": self._loop_state.state_dict()}
+        if for_a_file and not self._save_frozen and "model" in whole:
+            left_out = self._frozen.as_built()
+            whole["model"] = {name: value for name, value in whole["model"].items() if name not in left_out}
+            whole["left_out"] = sorted(left_out)
+        return whole
 
     def record(self) -> Snapshot:
         """What a closed run still tells."""
@@ -104,6 +131,11 @@ class Snapshots:
         problem = self._optimizers.mismatch(snapshot["rates"])
         if problem is None and _is_whole(snapshot):
             problem = self._objects.mismatch(snapshot, self._optimizers.groups_built)
+        left_out = {name: snapshot["frozen"][name] for name in snapshot.get("left_out", ())}
+        if problem is None and (differing := self._frozen.differing(left_out)):
+            problem = (
+                f"it leaves out the frozen parameters, and this model has other values in {', '.join(differing[:3])}"
+            )
         if problem:
             raise CheckpointError(f"{subject} does not fit this run: {problem}. Build the run as it was saved.")
 
@@ -111,6 +143,9 @@ class Snapshots:
         """Load a checked snapshot. The hooks come first, so that one which refuses its state has changed nothing."""
         sender = self._sender
         snapshot = upgraded(snapshot)
+        frozen = snapshot.get("frozen")
+        must_know = _is_whole(snapshot) and not self._save_frozen and not snapshot.get("left_out")
+        not_as_built = self._frozen.differing(frozen) if frozen and must_know else []
         self._load_hooks(snapshot["hooks"])
         if _is_whole(snapshot):
             self._optimizers.drop_added_groups(
@@ -128,6 +163,9 @@ class Snapshots:
             snapshot["repeats"],
             snapshot["seconds"],
         )
+        self._frozen.load_state_dict(frozen, not_as_built)
+        self.best_saves.load_state_dict(snapshot.get("best_saves", {}))
+        self.rollbacks.load_state_dict(snapshot.get("snapshots", []))
         self._state.measured.load_state_dict(snapshot.get("measured", {}))
         sender.update_access()
         changes = sender.inform(RunResumed, sender.wants[RunResumed]).schedule_changes
@@ -208,6 +246,9 @@ def _dump_orders(orders: Orders) -> dict[str, Any]:
         "defer": orders.defer,
         "end_epoch": orders.end_epoch,
         "saves": list(orders.saves),
+        "best_saves": [list(save) for save in orders.best_saves.values()],
+        "snapshots": list(orders.snapshots),
+        "rollback": list(orders.rollback),
     }
 
 
@@ -222,4 +263,7 @@ def _load_orders(stored: Mapping[str, Any]) -> Orders:
         defer=stored["defer"],
         end_epoch=stored["end_epoch"],
         saves=list(stored["saves"]),
+        best_saves={save[0]: BestSave(*save) for save in stored.get("best_saves", ())},
+        snapshots=list(stored.get("snapshots", ())),
+        rollback=tuple(stored.get("rollback", ())),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -44,6 +45,9 @@ class Measured:
         for name in values.keys() & set(row):
             raise _taken(sums[name].hook if name in sums else "A hook", name, "the row has already")
         return values
+
+    def drop_non_finite(self) -> None:
+        self._sums = {name: own for name, own in self._sums.items() if math.isfinite(own.total)}
 
     def state_dict(self) -> dict[str, Any]:
         return {name: [own.hook, float(own.total), own.count] for name, own in self._sums.items()}

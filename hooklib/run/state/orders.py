@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from attrs import define, field
 
+from hooklib.core.directive_fields import BestSave
 from hooklib.core.directives import TrainingDirective
 from hooklib.core.errors import DirectiveConflictError
 
@@ -19,6 +20,10 @@ class Orders:
     defer: bool = False
     end_epoch: bool = False
     saves: list[str | None] = field(factory=list)
+    best_saves: dict[str | None, BestSave] = field(factory=dict)  # for some of those
+    snapshots: list[str | None] = field(factory=list)
+    rollback: tuple[str | None, ...] = ()  # the one tag, if any
+    is_writing: bool = False  # a checkpoint, in the background. It is not stored.
     skipper: str = ""  # the hook that last skipped an update or a batch, for a warning. It is not stored.
 
     # These sum up the others, so that a step which has no order looks at nothing else.
@@ -37,6 +42,11 @@ class Orders:
                 f"{self.clipper} and {hook} conflict: one sets gradient_clip_norm and the other disables "
                 "clipping, for the same update. Gate one of them, so that they never act together."
             )
+        if self.rollback and directive.rollback_tags not in ((), self.rollback):
+            raise DirectiveConflictError(
+                f"{hook} asks for a rollback to {directive.rollback_tags[0]!r}, and one to {self.rollback[0]!r} is "
+                "still to be carried out. Gate one of the hooks, so that they never act together."
+            )
 
     def take(self, hook: str, directive: TrainingDirective) -> None:
         if (norm := directive.gradient_clip_norm) is not None:
@@ -54,6 +64,11 @@ class Orders:
         self.defer |= directive.defer_step
         self.end_epoch |= directive.end_epoch
         self.saves += [tag for tag in directive.save_tags if tag not in self.saves]
+        for save in directive.save_best:
+            rivals = [self.best_saves.get(save.tag, save), save]
+            self.best_saves[save.tag] = (max if save.mode == "max" else min)(rivals, key=lambda one: one.value)
+        self.snapshots += [tag for tag in directive.snapshot_tags if tag not in self.snapshots]
+        self.rollback = directive.rollback_tags or self.rollback
         self._sum_up()
 
     def clip_limit(self, default: float | None) -> float | None:
@@ -82,17 +97,29 @@ class Orders:
         self.skip_scheduler = False
         return skip
 
-    def pop_saves(self) -> list[str | None]:
-        tags = self.saves
-        self.saves = []
+    def pop_save(self) -> tuple[str | None, BestSave | None]:
+        tag = self.saves.pop(0)
         self._sum_up()
-        return tags
+        return tag, self.best_saves.pop(tag, None)
 
-    def put_back_saves(self, tags: list[str | None]) -> None:
-        self.saves = list(dict.fromkeys([*tags, *self.saves]))
+    def put_back_save(self, tag: str | None, best: BestSave | None) -> None:
+        self.saves = list(dict.fromkeys([tag, *self.saves]))
+        if best:
+            self.best_saves[tag] = best
         self._sum_up()
+
+    def note_writing(self, is_writing: bool) -> None:
+        self.is_writing = is_writing
+        self._sum_up()
+
+    def pop_rollback_and_snapshots(self) -> tuple[tuple[str | None, ...], list[str | None]]:
+        both = self.rollback, self.snapshots
+        self.rollback = ()
+        self.snapshots = []
+        self._sum_up()
+        return both
 
     def _sum_up(self) -> None:
         self.concern_update = bool(self.clipper or self.skip_reason)
-        self.is_unsettled = bool(self.saves)
+        self.is_unsettled = bool(self.saves or self.snapshots or self.rollback or self.is_writing)
         self.needs_pause = self.is_unsettled or self.end_epoch

@@ -32,6 +32,7 @@ class RunState:
         self.clock = Stopwatch()
         self.step_clock = StepClock(self.clock)
         self.measured = Measured(ranks)
+        self.snapshot_steps: dict[str | None, int] = {}  # by tag
 
     @property
     def stopped(self) -> bool:
@@ -64,6 +65,12 @@ class RunState:
         rows[-1].clear()
         rows[-1].update(amended)
         self.metrics = self.metrics.updated(values, len(rows))
+
+    def note_snapshot(self, tag: str | None) -> None:
+        self.snapshot_steps[tag] = self.position.step
+
+    def load_snapshot_steps(self, steps: Mapping[str | None, int]) -> None:
+        self.snapshot_steps = dict(steps)
 
     def merge_epochs(self) -> None:
         """Each report so far has counted as an epoch. They turn out to be the start of the first."""

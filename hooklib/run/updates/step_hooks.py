@@ -77,7 +77,7 @@ class StepHooks:
             self._frame = frame
         if self._blocked:
             optimizer.zero_grad()
-            return None
+            return _with_closure(args, kwargs, lambda closure: lambda: (closure(), optimizer.zero_grad())[0])
         if self._position.phase is _BETWEEN or self._claims.lost:
             self._ensure_epoch()
         if self._save_points and (self._note_turn or self._orders.is_unsettled):
@@ -87,10 +87,8 @@ class StepHooks:
         if self._joint:
             self._joint.before(optimizer, has_closure=any(map(callable, [*args[1:], kwargs.get("closure")])))
             return None
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], self._preparing(args[1], optimizer), *args[2:]), kwargs
-        if kwargs and kwargs.get("closure"):
-            return args, kwargs | {"closure": self._preparing(kwargs["closure"], optimizer)}
+        if (len(args) > 1 or kwargs) and (changed := _with_closure(args, kwargs, self._preparing)):
+            return changed
         if self._scaler is None and "found_inf" not in optimizer.__dict__:
             self._applied = self._updates.prepare()
         else:
@@ -121,7 +119,7 @@ class StepHooks:
         if self._scaler is not None:
             scalers.hold_floor(self._scaler)
 
-    def _preparing(self, closure: Callable[[], Any], optimizer: Any) -> Callable[[], Any]:
+    def _preparing(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         """With a closure, the gradients exist only once the optimizer has called it."""
         self._applied = False
         self._rates.lend()  # some optimizers read the rate before they call the closure
@@ -132,10 +130,17 @@ class StepHooks:
             loss = closure()
             if is_first_call:
                 is_first_call = False
-                self._prepare_under_a_scaler(optimizer)
+                self._prepare_under_a_scaler(self._rates.optimizer)
             return loss
 
         return wrapped
+
+
+def _with_closure(args: tuple[Any, ...], kwargs: dict[str, Any], wrap: Callable[[Any], Any]) -> Arguments | None:
+    """The arguments of `step` with their closure wrapped, or None if they have none."""
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], wrap(args[1]), *args[2:]), kwargs
+    return (args, kwargs | {"closure": wrap(kwargs["closure"])}) if kwargs.get("closure") else None
 
 
 def _is_inside(frame: FrameType | None, outer: FrameType) -> bool:

@@ -51,6 +51,7 @@ class Updates:
         self._model = model
         self._replicas = replicas
         self._clip_norm = clip_norm
+        self._frozen = sender.access.frozen
         self._mode_watch = sender.mode_watch
         self._skips = SkipStreak("updates")
         self._model_order: dict[Any, int] = {}
@@ -61,6 +62,8 @@ class Updates:
         if self._optimizers.counter is self._first:
             self._position.attempted()
         self.dropped_non_finite = False
+        if self._frozen.is_relied_on:
+            self._frozen.glance()
         if self._mode_watch.suspicion:
             self._mode_watch.check()
         if (

@@ -23,26 +23,42 @@ class RunningMean:
         self._device = device
         self._dtype = most_precise(device)
         self._sums: Tensor | None = None  # of the weighted values, and of the weights
+        self._not_finite: Tensor | None = None  # the same for the values that are not, which a rollback drops
 
     def fold(self) -> None:
         if self.values:
             values = self._stacked(self.values)
             weights = self._stacked(self.weights)
-            sums = torch.stack([torch.where(weights == 0, 0, values * weights).sum(), weights.sum()])
-            self._sums = sums if self._sums is None else self._sums + sums
+            pairs = torch.stack([torch.where(weights == 0, 0, values * weights), weights])
+            is_finite = pairs[0].isfinite()
+            self._sums = _plus(self._sums, torch.where(is_finite, pairs, 0))
+            self._not_finite = _plus(self._not_finite, torch.where(is_finite, 0, pairs))
             self.values.clear()
             self.weights.clear()
 
     def take(self) -> Tensor | None:
         self.fold()
-        sums = self._sums
+        sums = self._sums if self._sums is None or self._not_finite is None else self._sums + self._not_finite
         self._sums = None
+        self._not_finite = None
         return sums
+
+    def is_finite(self) -> bool:
+        """It folds nothing, so that asking does not change the order of the sums."""
+        parts = [self._stacked(self.values)] if self.values else []
+        parts += [] if self._not_finite is None else [self._not_finite]
+        return all(part.isfinite().all() for part in parts)
+
+    def drop_non_finite(self) -> None:
+        self.fold()
+        self._not_finite = None
+        if self._sums is not None and not self._sums[1]:
+            self._sums = None
 
     def state_dict(self) -> dict[str, Any]:
         """Unfolded, so that a resumed run adds the same numbers in the same order."""
         pending = {"values": self.values, "weights": self.weights}
-        return {"sums": self._sums} | {
+        return {"sums": self._sums, "not_finite": self._not_finite} | {
             key: self._stacked(items).tolist() if items else [] for key, items in pending.items()
         }
 
@@ -50,6 +66,9 @@ class RunningMean:
         self.values[:] = state["values"]
         self.weights[:] = state["weights"]
         self._sums = None if state["sums"] is None else state["sums"].to(self._device, self._dtype)
+        self._not_finite = (
+            None if state.get("not_finite") is None else state["not_finite"].to(self._device, self._dtype)
+        )
 
     def _stacked(self, items: list[Any]) -> Tensor:
         kinds = set(map(type, items))
@@ -58,6 +77,11 @@ class RunningMean:
         if kinds != {Tensor} or len({item.device for item in items}) > 1:
             items = [torch.as_tensor(item, dtype=self._dtype).to(self._device) for item in items]
         return torch.stack(items).to(self._device, self._dtype)
+
+
+def _plus(sums: Tensor | None, pairs: Tensor) -> Tensor:
+    added = torch.stack([pairs[0].sum(), pairs[1].sum()])
+    return added if sums is None else sums + added
 
 
 class Means(dict[str, RunningMean]):
@@ -77,6 +101,10 @@ class Means(dict[str, RunningMean]):
     def fold(self) -> None:
         for mean in self.values():
             mean.fold()
+
+    def drop_non_finite(self) -> None:
+        for mean in self.values():
+            mean.drop_non_finite()
 
     def drop_last(self, count: int) -> None:
         for mean in self.values():

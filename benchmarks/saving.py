@@ -1,0 +1,117 @@
+"""What saves, and copies of a mostly frozen model, cost. Each figure is a ratio within this run."""
+
+from __future__ import annotations
+
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from paired import ratios
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+import hooklib as hl
+
+
+def seconds(function: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def stalls(folder: Path) -> None:
+    """300 MB of weights and AdamW state. Each write has ended before the next is timed."""
+    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(1024)).sum().backward()
+    optimizer.step()
+    written = []
+    hooks = [hl.saving_hook, written.append | hl.on(hl.CheckpointSaved)]
+    run = hl.attach(hooks, model=model, optimizer=optimizer, checkpoint_dir=folder / "run", save_in_background=True)
+    shares: dict[str, list[float]] = {"save_in_background": [], "torch.distributed.checkpoint.async_save": []}
+    for index in range(9):
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        bare = seconds(lambda state=state: torch.save(state, folder / "bare.pt"))
+        shares["save_in_background"].append(seconds(lambda: run.report(loss=1.0)) / bare)
+        while len(written) <= index:
+            time.sleep(0.05)
+            optimizer.zero_grad()
+            optimizer.step()  # a point between updates
+        start = time.perf_counter()
+        future = dcp.async_save(state, checkpoint_id=folder / "dcp")
+        shares["torch.distributed.checkpoint.async_save"].append((time.perf_counter() - start) / bare)
+        future.result()
+    run.close()
+    for name, values in shares.items():
+        report(f"stall of {name}, over torch.save", statistics.median(values[1:]))
+    report("the same for the first save, which gets the buffers", shares["save_in_background"][0])
+
+
+class Adapted(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.base = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(12))).requires_grad_(False)
+        self.adapter = nn.Linear(1024, 12)
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.adapter(self.base(inputs))
+
+
+def frozen_base(folder: Path) -> None:
+    model = Adapted()
+    data = [(torch.randn(4, 1024), torch.randint(12, (4,)))]
+
+    def fit(hooks: list[Any], **options: Any) -> None:
+        optimizer = torch.optim.AdamW(model.parameters())
+        trainer = hl.Trainer(model, optimizer, cross_entropy, hooks=hooks, progress=False, device="cpu", **options)
+        trainer.fit(data * 200, data, max_epochs=2)
+
+    _, (share, _) = ratios({"without": lambda: fit([]), "with": lambda: fit([hl.EMA(), hl.KeepBest()])}, 5).values()
+    report("a run with EMA and KeepBest over one without, 99.9% frozen", share)
+    fit([hl.EMA(), hl.KeepBest()], checkpoint_dir=folder / "light", save_frozen=False)
+    size = next((folder / "light").glob("*.pt")).stat().st_size
+    adapter = 4 * sum(parameter.numel() for parameter in model.adapter.parameters())
+    report(f"its checkpoint with save_frozen=False ({size // 1000} kB), over the adapter", size / adapter)
+
+
+def long_history(folder: Path) -> None:
+    run = hl.attach([hl.saving_hook], checkpoint_dir=folder / "long")
+    rows = run.history.rows
+    rows.extend({"epoch": 0, "step": step, "train_loss": 1 / (step + 1), "lr": 0.1} for step in range(100_000))
+    rivals = {"torch.save": lambda: torch.save(rows, folder / "rows.pt"), "ours": lambda: run.report(loss=1.0)}
+    report("a save at 100,000 rows, over torch.save of those rows", ratios(rivals, 7, time.perf_counter)["ours"][0])
+    run.close()
+
+
+def registering() -> None:
+    def register(count: int) -> None:
+        model = nn.Linear(1, 1)
+        trainer = hl.Trainer(model, torch.optim.SGD(model.parameters()), cross_entropy, device="cpu")
+        for _ in range(count):
+            trainer.hooks.register((lambda event: None) | hl.call_every(2, unit="step"))
+
+    times = ratios({"100": lambda: register(100), "1000": lambda: register(1000)}, 5)
+    report("registering 1,000 hooks one at a time, over 100", times["1000"][0])
+
+
+def report(what: str, ratio: float) -> None:
+    print(f"{what:75} {ratio:6.2f}", flush=True)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", module="torch.distributed")
+    with tempfile.TemporaryDirectory() as folder:
+        for measure in (stalls, frozen_base, long_history):
+            measure(Path(folder))
+    registering()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""`load_weights`: the weights alone, from a checkpoint of ours or of a host."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from hooklib.backend.checkpoints import files, hosts
+from hooklib.backend.checkpoints.folder import locate
+from hooklib.backend.ranks import Ranks
+from hooklib.core.errors import CheckpointError, warn
+
+
+def load_weights(path: str | os.PathLike[str], *, tag: str | None = None, averaged: bool = False) -> dict[str, Any]:
+    """Just the weights of a checkpoint, for `model.load_state_dict`.
+
+    Args:
+        path: A checkpoint, or a folder, of which the newest good one is taken. It may also be one checkpoint that
+            Lightning, Transformers or Ignite has written.
+        tag: In a folder, look only at the checkpoints with this tag. For that of a `SaveBest`, it gives the
+            weights that earned the best value: the average, if that was scored.
+        averaged: Whether to give the average of `EMA` or `SWA` in place of the live weights.
+
+    >>> model = torch.nn.Linear(2, 1)
+    >>> hl.attach([], model=model, checkpoint_dir="run").close()
+    >>> model.load_state_dict(load_weights("run"))
+    <All keys matched successfully>
+    """
+    given = Path(path).expanduser()
+    newest = hosts.newest_tagged(given, tag) if tag else None
+    state = _read(newest or given, tag)
+    if tag and given.is_dir() and (ranked := state.get("best_saves", {}).get(tag)):
+        state, was_averaged = _best_of(given, ranked["kept"])
+        averaged = averaged or was_averaged
+    if averaged and state["averaged"]:
+        return {**state.get("model", {}), **state["averaged"]}
+    if "model" not in state:
+        raise CheckpointError(f"{path} does not hold weights: its run had no model, or saved only an adapter.")
+    if averaged:
+        raise CheckpointError(f"{path} does not hold an average: no EMA or SWA had started, or its state was left out.")
+    return dict(state["model"])
+
+
+def _read(path: Path, tag: str | None = None) -> dict[str, Any]:
+    return hosts.read(path) or files.read(locate(path, tag), None, Ranks(), only=("model", "averaged", "best_saves"))
+
+
+def _best_of(folder: Path, kept: list[list[Any]]) -> tuple[dict[str, Any], bool]:
+    for _, name, was_averaged in kept:
+        try:
+            return _read(folder / name), was_averaged
+        except CheckpointError as error:
+            warn(f"{error} The next best is taken.")
+    raise CheckpointError(f"None of the best checkpoints in {folder} can be read. Restore one from a backup.")
