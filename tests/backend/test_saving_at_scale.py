@@ -60,7 +60,7 @@ def test_training_goes_on_while_a_save_is_written(slow_disk):
     watch, saved = recorder(hl.CheckpointSaved, read=lambda event: (event.step >= 5, event.path.exists()))
     hooks = at_batch(2, hl.save("early")), at_batch(6, slow_disk.set), watch
     trainer(*hooks, checkpoint_dir="run", save_in_background=True).fit(batches(8), max_epochs=1)
-    (reference := trainer()).fit(batches(2), max_epochs=1)
+    (reference := trainer()).fit(batches(8)[:2], max_epochs=1)
     same_weights(hl.load_weights("run", tag="early"), reference.model)
     assert saved == [(True, True)] * 2
 
@@ -95,7 +95,7 @@ def test_a_write_that_fails_raises_and_the_next_fit_makes_it(monkeypatch):
             fitted.fit(batches(8), max_epochs=1)
     assert names("*") == []
     assert fitted.fit(batches(8), max_epochs=1).rows == trainer().fit(batches(8), max_epochs=1).rows
-    (reference := trainer()).fit(batches(2), max_epochs=1)
+    (reference := trainer()).fit(batches(8)[:2], max_epochs=1)
     same_weights(hl.load_weights("run", tag="early"), reference.model)
 
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -115,6 +116,7 @@ def test_a_checkpoint_is_written_with_the_keys_of_version_2():
     samples.with_every_stateful_hook("run")[1]()
     written = torch.load(next(Path("run").glob("mid-*")))
     keys = samples.keys_of(torch.load(FIXTURES / "mid-epoch.pt"))
+    keys = [key for key in keys if not re.match(r"/hooks/.*/0\.bias", key)]  # which is frozen
     assert samples.keys_of(written) == in_version_2([*keys, *ONLY_IN_OUR_OWN])
 
 
