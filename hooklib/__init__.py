@@ -76,7 +76,7 @@ from hooklib.schedules import (
     warmup,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "EMA",
     "SAM",
@@ -158,11 +158,13 @@ __all__ = [
     "apply_training_directive",
     "around",
     "attach",
+    "behind",
     "below",
     "call_every",
     "capture",
     "catch",
     "chain",
+    "compare",
     "dataset_metric",
     "evaluating",
     "freeze",
@@ -208,6 +210,7 @@ __all__ = [
     "until",
     "vary",
     "warmup",
+    "what_if",
     "when",
     "wrap_step",
 ]
@@ -225,6 +228,9 @@ if _typing.TYPE_CHECKING:
     from hooklib.algorithms.sam import SAM
     from hooklib.algorithms.spikes import spike
     from hooklib.backend.checkpoints.loading import load_weights
+    from hooklib.comparing.behind import behind
+    from hooklib.comparing.compare import compare
+    from hooklib.comparing.what_if import what_if
     from hooklib.config import from_config, register_type
     from hooklib.reporting.live import LivePlot
     from hooklib.reporting.loggers import CSVLogger, TensorBoardLogger, log_to
@@ -250,6 +256,9 @@ else:
         "algorithms.sam": ["SAM"],
         "algorithms.spikes": ["spike"],
         "backend.checkpoints.loading": ["load_weights"],
+        "comparing.behind": ["behind"],
+        "comparing.compare": ["compare"],
+        "comparing.what_if": ["what_if"],
         "config": ["from_config", "register_type"],
         "reporting.live": ["LivePlot"],
         "reporting.loggers": ["CSVLogger", "TensorBoardLogger", "log_to"],

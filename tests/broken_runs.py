@@ -123,6 +123,9 @@ HOOKS = {
     "saving_hook": lambda d: hl.saving_hook | hl.call_every(d.randint(1, 7), unit="step"),
     "save": lambda d: hl.save("best") | hl.when(hl.improved() | ~hl.above("loss", 1.0)),
     "stop": lambda d: hl.stop() | hl.on(d.choice(ANY_TIME)) | hl.after(step=d.randint(6, 30)),
+    "behind": lambda d: (
+        hl.scale_lr(0.9) | hl.when(hl.behind([{"train_loss": [2, 1.2, 1], "val_loss": [2, 1.2, 1]}], min_runs=1))
+    ),
     "scale_lr": lambda d: rarely(d, hl.scale_lr(0.9), *ANY_TIME, *BEFORE_UPDATE),
     "set_lr": lambda d: hl.set_lr(0.03) | hl.when(hl.any_of(hl.plateau(patience=2), lambda event: event.step == 6)),
     "restart_schedule": lambda d: rarely(d, hl.restart_schedule(), *ANY_TIME),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,10 +15,9 @@ from hooklib.core import events as e
 from hooklib.core.hooks.hook import HookLike, TrainerHook, as_hooks
 from hooklib.core.metric_names import is_bookkeeping
 from hooklib.core.metrics import ExpectedMetrics
-from hooklib.reporting.logs import records
 from hooklib.run.delivery.host import Host
-from hooklib.run.history import files
-from hooklib.run.history.history import History, Row, load_history
+from hooklib.run.history import sources
+from hooklib.run.history.history import History, Row
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.rates.optimizers import Optimizers
 from hooklib.schedules import Constant
@@ -48,7 +46,8 @@ def replay(hooks: HookLike, source: Any, *, lr: float = 1.0) -> History:
 
     Args:
         hooks: A list of hooks, or a `HookRegistry`. Copies of them run, so they stay as they are.
-        source: A `History`, a list of rows, a dict of columns, a DataFrame, or the path of a log.
+        source: A `History`, a list of rows, a dict of columns, a DataFrame, or the path of a log or of
+            TensorBoard's event file or folder.
         lr: The rate to start from. The replayed rate is this times the cuts.
 
     >>> losses = {"val_loss": [0.9, 0.7, 0.8, 0.75, 0.6, 0.65, 0.7, 0.7]}
@@ -56,7 +55,11 @@ def replay(hooks: HookLike, source: Any, *, lr: float = 1.0) -> History:
     {2: 4, 3: 8}
     """
     checks.number("replay's lr", lr)
-    recorded, is_own = _recorded(source)
+    return replay_history(hooks, *sources.recorded(source), lr=lr)
+
+
+def replay_history(hooks: HookLike, recorded: History, is_own: bool, lr: float = 1.0) -> History:
+    """Only a history that hooklib recorded is known to begin with its run's first epoch."""
     rows = recorded.rows
     if not rows:
         raise ValueError("There is nothing to replay: the source has no rows with numbers.")
@@ -75,16 +78,6 @@ def replay(hooks: HookLike, source: Any, *, lr: float = 1.0) -> History:
         _play(run, rows, from_start=is_own)
     _note_changed_rates(run.state.history, recorded)
     return run.state.history
-
-
-def _recorded(source: Any) -> tuple[History, bool]:
-    """The source as a history, and whether hooklib recorded it."""
-    if isinstance(source, History):
-        return source, True
-    if not isinstance(source, str | os.PathLike):
-        return History(records.from_memory(source)), False
-    history, is_own = files.load(source, load_history)
-    return history if is_own else History(records.with_plain_names(history.rows)), is_own
 
 
 def _play(run: Lifecycle, rows: Iterable[Row], from_start: bool) -> None:

@@ -178,6 +178,7 @@ def in_transformers(job, eval_dataset=None, **options):
     defaults = {"save_strategy": "epoch", "logging_strategy": "epoch", "max_grad_norm": 0, "eval_on_start": True}
     arguments = transformers.TrainingArguments(
         str(job.folder),
+        report_to="none",
         num_train_epochs=job.epochs,
         per_device_train_batch_size=1,
         gradient_accumulation_steps=job.accumulate,

@@ -166,7 +166,9 @@ def test_fine_tuning_distilgpt2(loop):
         from hooklib.adapters.transformers import HooksCallback
 
         options = {"eval_strategy": "steps", "eval_steps": 3, "save_strategy": "no", "per_device_train_batch_size": 1}
-        arguments = transformers.TrainingArguments("run", max_steps=40, learning_rate=5e-4, use_cpu=True, **options)
+        arguments = transformers.TrainingArguments(
+            "run", report_to="none", max_steps=40, learning_rate=5e-4, use_cpu=True, **options
+        )
         fitted = transformers.Trainer(
             model, arguments, train_dataset=train, eval_dataset=val, callbacks=[callback := HooksCallback(hooks)]
         )

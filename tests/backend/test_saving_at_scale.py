@@ -36,6 +36,19 @@ def test_the_best_gives_the_weights_that_earned_the_value(average):
     assert fitted.evaluate(batches(seed=2))["loss"] == best.kept[0][0] == min(history["val_loss"])
 
 
+def test_a_best_save_that_a_kill_left_undone_still_gives_the_average():
+    def fit():
+        hooks = hl.EMA(0.9), hl.saving_hook | hl.on(hl.MetricsReported) | hl.priority(-1), hl.SaveBest()
+        trainer(*hooks, checkpoint_dir="run").fit(batches(), batches(), max_epochs=1, resume=True)
+        return hl.load_weights("run", tag="best")
+
+    unbroken = fit()
+    for name in names()[:1] + names("checkpoint*")[1:]:
+        Path("run", name).unlink()
+    with pytest.warns(hl.HooklibWarning, match="nothing to do"):
+        same_weights(fit(), unbroken)
+
+
 def test_if_the_best_is_damaged_the_next_is_taken():
     trainer(scripted([1, 2]), best := hl.SaveBest(k=2), checkpoint_dir="run").fit(batches(), batches(), max_epochs=2)
     best.kept[0][1].write_bytes(b"")

@@ -101,6 +101,7 @@ def in_version_2(keys):
         {
             *keys,
             "averaged",
+            "validated",
             "measured",
             "frozen",
             "best_saves",

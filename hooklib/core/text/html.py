@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from html import escape
+from itertools import repeat
 
 from hooklib.core.text.reprs import show
 
@@ -49,9 +50,12 @@ def progress(done: int, total: int | None, text: str, details: str) -> Markup:
     return Markup(f"<div>{bar}{escape(text)}{note(joined(details.split('  '), ' | '))}</div>")
 
 
-def table(header: Iterable[object], rows: Iterable[Iterable[object]], align: str = "left") -> Markup:
+def table(header: Iterable[object], rows: Iterable[Iterable[object]], align: str | list[str] = "left") -> Markup:
+    """`align` is one side for all columns, or a side for each."""
+
     def line(tag: str, cells: Iterable[object]) -> str:
-        inner = "".join(f'<{tag} style="{_CELL};text-align:{align}">{_safe(cell)}</{tag}>' for cell in cells)
+        placed = zip(cells, repeat(align) if isinstance(align, str) else align, strict=False)
+        inner = "".join(f'<{tag} style="{_CELL};text-align:{side}">{_safe(cell)}</{tag}>' for cell, side in placed)
         return f'<tr style="background:transparent">{inner}</tr>'
 
     body = "".join(line("td", row) for row in rows)

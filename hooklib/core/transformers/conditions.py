@@ -24,6 +24,7 @@ class Condition(Question, ABC):
     """A predicate that follows a metric. Subclass it, and define `__call__`.
 
     In `when`, it implies its `trigger`, and gives its reason to a directive that has none.
+    With `always_explains`, it also adds it to a directive's own.
     Each `when` works on a `copy.copy` of its own. `metric_key` names the metric in the key of the hook's state.
     Conditions combine with `&`, `|` and `~`, and every part sees every event.
 
@@ -37,6 +38,7 @@ class Condition(Question, ABC):
     """
 
     metric_key: str | None = None
+    always_explains = False
     trigger: tuple[type[TrainingEvent], ...] = (MetricsReported,)
 
     @abstractmethod
@@ -97,6 +99,7 @@ class Combined(Condition):
             check_predicate(self.name, part)
         metrics = [getattr(part, "metric_key", None) for part in self.parts]
         self.metric_key = ",".join(filter(None, metrics)) or None
+        self.always_explains = any(getattr(part, "always_explains", False) for part in self.parts)
         self._held: list[bool] = []
         triggers = [kind for part in self.parts if isinstance(part, Condition) for kind in part.trigger]
         self.trigger = tuple(dict.fromkeys(triggers)) or Condition.trigger

@@ -114,8 +114,8 @@ class _When(Gate):
 
         def explained(event: Any) -> Any:
             result = guarded(event)
-            if isinstance(result, TrainingDirective) and not result.reason:
-                return evolve(result, reason=condition.explain() or None)
+            if isinstance(result, TrainingDirective) and (condition.always_explains or not result.reason):
+                return evolve(result, reason=": ".join(filter(None, [result.reason, condition.explain()])) or None)
             return result
 
         return explained

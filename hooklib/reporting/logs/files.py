@@ -1,4 +1,4 @@
-"""Reading a log of any tool: JSON, JSON Lines or a table."""
+"""Reading a log of any tool: JSON, JSON Lines, a table or TensorBoard's events."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 import charset_normalizer
 
-from hooklib.reporting.logs import records, tables
+from hooklib.reporting.logs import records, tables, tensorboard
 from hooklib.reporting.logs.epochs import Row
 
 OWN_TABLE = "hooklib.table"
@@ -24,6 +24,8 @@ _FIRST_THAT_FITS: dict[str, Any] = {"steps": 1, "chunk_size": 1, "threshold": ma
 def read(path: str | os.PathLike[str]) -> list[Row] | dict[str, Any]:
     """The rows of another tool's log. A file that has a format of its own, as hooklib's do, comes as a dict."""
     file = Path(path).expanduser()
+    if tensorboard.holds_events(file):
+        return tensorboard.rows(file)
     text = _decoded(file)
     if own_rows := tables.parse_own(text):
         return {"format": OWN_TABLE, "rows": own_rows}

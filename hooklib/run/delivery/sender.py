@@ -159,6 +159,10 @@ class Sender:
     def has_opened(self, scope: e.Scope) -> bool:
         return scope in self._scopes.ever_opened
 
+    def note_opened(self, scope: e.Scope) -> None:
+        """Before the run was resumed."""
+        self._scopes.ever_opened.add(scope)
+
     def open_scope(self, scope: e.Scope) -> None:
         self._scopes.open(scope)
         if scope == "validation":

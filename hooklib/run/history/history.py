@@ -15,7 +15,7 @@ from hooklib.core.metrics import not_reported
 from hooklib.monitors import direction
 from hooklib.monitors.choice import find_metric, passed_over
 from hooklib.monitors.direction import Mode
-from hooklib.monitors.vocabulary import direction_of
+from hooklib.monitors.vocabulary import Direction, direction_of
 from hooklib.reporting import plots, views
 from hooklib.run.history import files
 from hooklib.run.history.journal import Decision, dump_decision, load_decision
@@ -106,28 +106,21 @@ class History:
             metric: The metric's name. By default, the validation loss.
             mode: "min" or "max", for a metric whose name does not say which is better.
         """
-        names = [name for name in self.columns if not is_bookkeeping(name)]
-        name = find_metric(metric, names)
-        if name is None:
-            raise not_reported("The history is asked for", metric or "val_loss", names)
-        if metric is None and (test := passed_over(name, names)):
-            warn(f"The best row is that of {name}, and not of {test}. Name the one that you mean.")
-        better = direction.stated("auto", mode) or direction_of(name)
-        if better is None:
-            raise ValueError(f"It is not known which way {name} is better. Give mode='min' or mode='max'.")
+        name, better = judged(self, metric, mode)
         finite = [row for row in self.rows if math.isfinite(row.get(name, math.nan))]
         if not finite:
             raise ValueError(f"{name} has no finite value, so there is no best row.")
         return (max if better == "higher" else min)(finite, key=lambda row: row[name])
 
-    def plot(self, *metrics: str, ax: Axes | None = None) -> Axes:
+    def plot(self, *metrics: str, ax: Axes | None = None, label: str | None = None) -> Axes:
         """Draw metrics and the real rate, with the best value and the decisions. Returns the axes.
 
         Args:
             metrics: The names of those to draw. By default, the losses.
-            ax: The matplotlib axes to draw on. By default, those of a new figure.
+            ax: The matplotlib axes to draw on. By default, those of a new figure. Several histories can share them.
+            label: What the legend calls this history.
         """
-        return plots.draw(self, metrics, ax)
+        return plots.draw(self, metrics, ax, label)
 
     def to_pandas(self) -> Any:
         """The rows as a DataFrame."""
@@ -148,6 +141,20 @@ class History:
 
     def _repr_html_(self) -> str:
         return views.as_html(self)
+
+
+def judged(history: History, metric: str | None, mode: Mode | None) -> tuple[str, Direction]:
+    """The column that a monitor would take for `metric`, and which way it is better."""
+    names = [name for name in history.columns if not is_bookkeeping(name)]
+    name = find_metric(metric, names)
+    if name is None:
+        raise not_reported("The history is asked for", metric or "val_loss", names)
+    if metric is None and (test := passed_over(name, names)):
+        warn(f"The best row is that of {name}, and not of {test}. Name the one that you mean.")
+    better = direction.stated("auto", mode) or direction_of(name)
+    if better is None:
+        raise ValueError(f"It is not known which way {name} is better. Give mode='min' or mode='max'.")
+    return name, better
 
 
 def dump_history(history: History) -> dict[str, Any]:

@@ -90,6 +90,7 @@ class Snapshots:
             "snapshots": self.rollbacks.state_dict(),
             "switches": training_state.switches(self._model),
             "averaged": dict(self._sender.access.averaged_weights),
+            "validated": self._sender.has_opened("validation"),
         }
 
     def whole(self, for_a_file: bool = False) -> Snapshot:
@@ -173,6 +174,9 @@ class Snapshots:
         position = self._state.position
         self._optimizers.load_state_dict(snapshot["rates"], in_order, position.step, position.epochs_done)
         sender.update_access()
+        if self._state.orders.best_saves and snapshot.get("validated"):  # which are owed the average that was scored
+            sender.note_opened("validation")
+            sender.access.averaged_weights.update(snapshot["averaged"])
         if _is_whole(snapshot):
             is_own = snapshot["world_size"] == self._ranks.size or self._ranks.rank == 0  # or all would draw alike
             self._loop_state.load_state_dict(snapshot.get("state", {}), generators=is_own)

@@ -1,0 +1,1 @@
+"""Learning from many runs: `compare`, `what_if` and `behind`."""

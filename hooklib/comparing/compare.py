@@ -1,0 +1,48 @@
+"""`compare`: recorded runs side by side."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from hooklib.comparing.drawing import draw_curves
+from hooklib.comparing.runs import Curve, Runs, at_least_one, note_on_metrics
+from hooklib.comparing.table import Table
+from hooklib.monitors.direction import Mode
+from hooklib.reporting.progress import with_progress
+
+
+def compare(runs: Runs, metric: str | None = None, *, mode: Mode | None = None) -> Table:
+    """A table of each run's best and last value. Its `plot()` draws their curves.
+
+    Args:
+        runs: A mapping from names to anything that `replay` reads, or a list of such sources.
+        metric: The metric's name. By default, each run's is found as a monitor finds it.
+        mode: "min" or "max", for a metric whose name does not say which is better.
+
+    >>> compare({"small": {"val_loss": [0.9, 0.5, 0.6]}, "large": {"Validation Loss": [0.7, 0.4]}})
+    run    best  epoch  step  last  stop_reason
+    small   0.5      2         0.6
+    large   0.4      2         0.4
+    """
+    given = at_least_one("compare", runs)
+    rows = []
+    curves = []
+    for run in with_progress(given, len(given), "compare", "run"):
+        history = run.history()
+        with run.blamed():
+            curve = Curve.of(history, metric, mode)
+        last = curve.rows[-1][curve.metric]
+        rows.append({"run": run.name, **_best(curve), "last": last, "stop_reason": history.stop_reason})
+        curves.append((run.name, curve))
+    notes = note_on_metrics([curve.metric for _, curve in curves])
+    return Table(rows, notes, functools.partial(draw_curves, curves))
+
+
+def _best(curve: Curve) -> dict[str, Any]:
+    losses = curve.losses()
+    if min(losses) == math.inf:  # it diverged at once
+        return {"best": math.nan, "epoch": None, "step": None}
+    row = curve.rows[losses.index(min(losses))]
+    return {"best": row[curve.metric], "epoch": row["epoch"], "step": row.get("step")}
