@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu notebooks
+.PHONY: demo test lint bench gpu notebooks reference
 
 demo: .venv/has-demo
 	$(BIN)/python -m hooklib.demo --plot demo.png
@@ -27,6 +27,9 @@ bench: .venv/has-bench
 
 notebooks: .venv/has-test
 	$(BIN)/jupyter-execute --inplace notebooks/*.ipynb
+
+reference: .venv/has-test
+	$(BIN)/python tests/reference.py > docs/reference.md
 
 # Uses $(PYTHON) as it is and installs nothing: it needs a CUDA build of torch, with toolz, attrs, tqdm and pytest.
 gpu:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import reference
 from nbclient import NotebookClient
 
 ROOT = Path(__file__).parents[1]
@@ -31,6 +32,10 @@ def test_the_links_lead_somewhere():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_reference_is_up_to_date():
+    assert (ROOT / "docs/reference.md").read_text() == reference.page(), "Run make reference."
 
 
 def test_the_demo():

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _COLOURS = [f"tab:{name}" for name in ("blue", "orange", "green", "red", "purple", "brown", "pink", "olive", "cyan")]
 _MARKERS = "osD"
-_LONGEST_NAME = 32
+_LONGEST_NAME = 36
 _MOST_POINTS_NAMED = 18
 
 

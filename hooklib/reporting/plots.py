@@ -44,7 +44,7 @@ def draw(history: Record, metrics: Sequence[str], ax: Axes | None = None, label:
     _mark_decisions(axes, history, x)
     axes.set(xlabel=x, ylabel=literal(names[0]) if len(names) == 1 else "")
     axes.locator_params(axis="x", integer=True)
-    _draw_rates(axes, history, x, lines[0].get_color() if owner else "grey")
+    _draw_rates(axes, history, x, {"color": lines[0].get_color(), "linestyle": "--"} if owner else {"color": "grey"})
     _add_legend(axes)
     return axes
 
@@ -87,10 +87,10 @@ def _is_twin(other: Any, axes: Axes) -> bool:
     return bool(other.get_label() == _RATES and other.get_subplotspec() == axes.get_subplotspec())
 
 
-def _draw_rates(axes: Axes, history: Record, x: str, color: Any) -> None:
+def _draw_rates(axes: Axes, history: Record, x: str, style: dict[str, Any]) -> None:
     if rates := [(row[x], row["lr"]) for row in history.rows if "lr" in row]:
         twin = _rate_axes(axes) or axes.twinx()
-        twin.step(*zip(*rates, strict=True), where="pre", color=color, alpha=0.7, linewidth=1, label="learning rate")
+        twin.step(*zip(*rates, strict=True), where="pre", linewidth=1, label="learning rate", **style)
         twin.autoscale(axis="y")
         twin.set(label=_RATES, ylabel="learning rate", ylim=(0, None))
 
