@@ -6,6 +6,7 @@ from collections.abc import Callable, Sized
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import transformers
 from attrs import evolve
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -24,11 +25,17 @@ HOST = Host(
     "the Transformers Trainer",
     sends=(*Host.UPDATE_EVENTS, "validation"),
     obeys=("stop_after_step", "save_tags", "save_best", "end_epoch", *Host.UPDATE_DIRECTIVES),
-    reports=("grad_norm",),
 )
 STATE_KEY = "hooklib"
 _CLIPS = {"disable_gradient_clipping": "it clips first, by max_grad_norm. Set that to 0"}
 _TIMINGS = ("_runtime", "_per_second", "_time")
+
+
+def _host_for(args: Any) -> Host:
+    if args.max_grad_norm:
+        return evolve(HOST, clips_first=True, lacks=_CLIPS, reports=("grad_norm",))
+    logs_it_anyway = not transformers.__version__.startswith("4.")
+    return evolve(HOST, reports=("grad_norm",)) if logs_it_anyway else HOST
 
 
 class HooksCallback(HasRun, TrainerCallback):
@@ -65,7 +72,7 @@ class HooksCallback(HasRun, TrainerCallback):
         self._saver = _Saver(Path(args.output_dir))
         self._latest = bridge = Bridge(
             self.hooks,
-            evolve(HOST, clips_first=True, lacks=_CLIPS) if args.max_grad_norm else HOST,
+            _host_for(args),
             saver=self._saver,
             validates=args.eval_strategy != "no",
             model=given["model"],
