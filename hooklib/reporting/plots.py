@@ -23,6 +23,7 @@ _MARKS: dict[str, tuple[str, str, Any]] = {
     "stop_after_step": ("stop", "tab:red", "--"),
 }
 _RATES = "hooklib rates"  # the label of the axes for the rates
+_UNNAMED = "_"  # the label of a line that a legend leaves out
 _PREFIX = "hooklib history "  # of the id of each history's first line
 
 
@@ -76,7 +77,9 @@ def _mark_decisions(axes: Axes, history: Record, x: str) -> None:
     for field, (label, color, style) in _MARKS.items():
         for decision in history.decisions:
             if getattr(decision.directive, field):
-                axes.axvline(getattr(decision, x), color=color, linestyle=style, linewidth=1.1, label=label)
+                is_named = any(line.get_label() == label for line in axes.get_lines())
+                mark = axes.axvline(getattr(decision, x), color=color, linestyle=style, linewidth=1.1)
+                mark.set_label(_UNNAMED if is_named else label)
 
 
 def _rate_axes(axes: Axes) -> Any:
@@ -101,8 +104,9 @@ def _add_legend(axes: Axes) -> None:
     lines = [*axes.get_lines(), *(twin.get_lines() if twin else ())]
     by_label: dict[str, Any] = {}
     for line in lines:
-        if not str(line.get_label()).startswith("_child"):
-            by_label.setdefault(str(line.get_label()), line)
+        label = str(line.get_label())
+        if label != _UNNAMED and not label.startswith("_child"):
+            by_label.setdefault(label, line)
     entries = list(by_label.values()), list(by_label)
     figure: Any = axes.get_figure()
     if figure.get_layout_engine() is None:
