@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sized
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -83,7 +84,9 @@ class HooksCallback(HasRun, TrainerCallback):
             scaler=getattr(wrapped, "scaler", None),
         )
         bridge.resume(optimizer.param_groups[0].pop(STATE_KEY, None), state.global_step)
-        self._handle = optimizer.register_state_dict_post_hook(self._add_state)
+        is_sharded = args.fsdp or args.deepspeed
+        add_state = partial(self._add_state, None if is_sharded else given["model"])
+        self._handle = optimizer.register_state_dict_post_hook(add_state)
         will_save = args.save_strategy != "no" and not args.save_only_model
         bridge.begin(will_save=will_save, max_epochs=state.num_train_epochs, max_steps=state.max_steps)
         if args.max_steps > 0:
@@ -172,9 +175,12 @@ class HooksCallback(HasRun, TrainerCallback):
         control.should_epoch_stop |= bridge.should_end_epoch
         control.should_training_stop |= bridge.should_stop
 
-    def _add_state(self, optimizer: Any, state: dict[str, Any]) -> None:
+    def _add_state(self, model: Any, optimizer: Any, state: dict[str, Any]) -> None:
         """A group's extra entries come back with the Trainer's ordinary resume."""
-        state["param_groups"][0][STATE_KEY] = self._bridge.state_dict()
+        own = self._bridge.state_dict()
+        if hasattr(model, "peft_config"):
+            own["adapter"] = _adapter_weights(model)
+        state["param_groups"][0][STATE_KEY] = own
 
     def _let_go(self) -> None:
         """The Trainer tells its callbacks of no exception, so an earlier training may still be open."""
@@ -225,6 +231,15 @@ class _Saver(Saver):
         self.has_asked |= wanted
         self._wanted = False
         return wanted
+
+
+def _adapter_weights(model: Any) -> dict[str, Any]:
+    """For `load_weights`. PEFT's own file has them under names that `load_state_dict` does not know."""
+    return {
+        name: value.detach()
+        for name, value in model.state_dict(keep_vars=True).items()
+        if getattr(value, "requires_grad", False) or model.peft_config.keys() & name.split(".")
+    }
 
 
 def _is_mid_epoch(state: Any) -> bool:

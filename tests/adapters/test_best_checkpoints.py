@@ -7,6 +7,7 @@ import ignite.engine
 import ignite.handlers
 import lightning.pytorch as lightning
 import pytest
+import torch
 from hosts import Job, in_lightning, in_transformers
 
 import hooklib as hl
@@ -69,3 +70,34 @@ def test_a_tagged_checkpoint_survives_save_total_limit_also_across_a_resume():
     assert names == {"kept", *(f"best-step{n}" for n in (6, 8, 10)), *(f"checkpoint-{n}" for n in (6, 8, 10, 16, 18))}
     assert hl.load_weights("run/best-step10")["slope.w"].item() == pytest.approx(-sum(0.9**t for t in range(10)))
     assert len(list(Path("run/kept").iterdir())) == 3
+
+
+@pytest.mark.parametrize("averaging", [[], [hl.EMA(0.5)]], ids=["live", "averaged"])
+def test_the_best_adapter_of_a_peft_model_loads_into_a_new_one_and_earns_its_score(averaging):
+    import peft
+    import transformers
+
+    from hooklib.adapters.transformers import HooksCallback
+
+    def built():
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1)
+        lora = peft.LoraConfig(task_type="CAUSAL_LM", r=2, fan_in_fan_out=True, modules_to_save=["ln_f"])
+        return peft.get_peft_model(transformers.GPT2LMHeadModel(config), lora)
+
+    def score(model):
+        return model(input_ids=ids, labels=ids).loss
+
+    ids = torch.arange(16).view(2, 8)
+    data = [{"input_ids": row, "labels": row} for row in ids]
+    target = hl.measure(val_error=lambda event: abs(event.epoch - 2), val_score=lambda event: score(event.model))
+    callback = HooksCallback([*averaging, target | hl.evaluating(), hl.SaveBest("val_error", k=2)])
+    options = {"eval_strategy": "epoch", "save_strategy": "epoch", "save_total_limit": 1, "report_to": "none"}
+    arguments = transformers.TrainingArguments("run", num_train_epochs=4, learning_rate=0.1, use_cpu=True, **options)
+    transformers.Trainer(built(), arguments, train_dataset=data, eval_dataset=data, callbacks=[callback]).train()
+
+    model = built().eval()
+    assert not model.load_state_dict(hl.load_weights("run", tag="best"), strict=False).unexpected_keys
+    history = callback.run.history
+    scores = dict(zip(history["epoch"], history["val_score"], strict=True))
+    assert score(model).item() == pytest.approx(scores[2], 1e-6) != scores[4]

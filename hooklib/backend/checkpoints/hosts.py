@@ -20,7 +20,8 @@ def read(path: Path) -> dict[str, Weights] | None:
     """`model` and `averaged`, as hooklib's own checkpoint has them. None if this is no host's checkpoint."""
     if (path / "trainer_state.json").is_file():
         optimizer = path / "optimizer.pt"
-        return _parts(_transformers_weights(path), _loaded(optimizer) if optimizer.is_file() else {})
+        content = _loaded(optimizer) if optimizer.is_file() else {}
+        return _parts(_transformers_weights(path) or _entry(content, "adapter"), content)
     if not path.is_file():
         return None
     try:
@@ -50,8 +51,13 @@ def newest_tagged(folder: Path, tag: str) -> Path | None:
 
 def _parts(weights: Mapping[str, Any], content: Any) -> dict[str, Weights]:
     model = {plain_name(name): value for name, value in weights.items()}
-    ranked: Weights = next((state["best_saves"] for state in _states_in(content) if "best_saves" in state), {})
-    return {"averaged": _average_in(content), "best_saves": ranked} | ({"model": model} if model else {})
+    parts = {"averaged": _average_in(content), "best_saves": _entry(content, "best_saves")}
+    return parts | ({"model": model} if model else {})
+
+
+def _entry(content: Any, key: str) -> Weights:
+    """That part of the hooks' state, which is empty if they have none."""
+    return next((state[key] for state in _states_in(content) if key in state), {})
 
 
 def _average_in(content: Any) -> Weights:

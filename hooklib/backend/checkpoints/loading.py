@@ -36,7 +36,10 @@ def load_weights(path: str | os.PathLike[str], *, tag: str | None = None, averag
     if averaged and state["averaged"]:
         return {**state.get("model", {}), **state["averaged"]}
     if "model" not in state:
-        raise CheckpointError(f"{path} does not hold weights: its run had no model, or saved only an adapter.")
+        raise CheckpointError(
+            f"{path} does not hold weights that hooklib can read. If its run had no model, pass model= to attach. "
+            "If it has only PEFT's own adapter file, open that with PeftModel.from_pretrained."
+        )
     if averaged:
         raise CheckpointError(f"{path} does not hold an average: no EMA or SWA had started, or its state was left out.")
     return dict(state["model"])
