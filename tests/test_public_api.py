@@ -113,11 +113,13 @@ BUILT_IN_HOOKS = [
     *PACKAGE.glob("algorithms/*.py"),
     *PACKAGE.glob("monitors/*.py"),
     *PACKAGE.glob("reporting/*.py"),
+    PACKAGE / "comparing/behind.py",
     *(PACKAGE / "adapters" / f"{host}.py" for host in HOSTS),
 ]
-# Checks, names and wording, and one another:
+# Checks, names and wording, the reading of logs, and one another:
 SHARED = (
-    r"hooklib\.(core\.(checks|errors|metrics|metric_names|text)|algorithms|monitors|reporting|adapters\.kept_folders)\b"
+    r"hooklib\.(core\.(checks|errors|metrics|metric_names|text)|comparing\.runs"
+    r"|algorithms|monitors|reporting|adapters\.kept_folders)\b"
 )
 INHERITED = [*dir(hl.TrainerHook), *hl.TrainerHook.__annotations__]
 
