@@ -33,7 +33,9 @@ def columns(rows: Iterable[Mapping[str, Any]]) -> list[str]:
 def number(value: Any) -> str:
     if value is None:
         return ""
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
 def as_text(history: Record) -> str:

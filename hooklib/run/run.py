@@ -255,6 +255,7 @@ class Run:
 
     def _note_resume(self) -> None:
         self._stepping.note_resume()
+        self._was_resumed = bool(self._state.position.epoch)
         self._resumed_in_epoch = self._state.position.in_epoch
         self._last_checks = LastChecks(self._state, self._run.sender.access.counts_steps)
 
@@ -356,9 +357,13 @@ class Run:
     def _unsent(self) -> set[Need]:
         """What the loop could have sent, and has not."""
         state = self._state
-        unsent: set[Need] = set(self._emits)
-        if not self._run.sender.has_opened("validation"):
-            unsent.add("validation")
+        unsent: set[Need] = set()
+        if not self._was_resumed:  # a checkpoint does not say which of these there have been
+            unsent.update(self._emits)
+            if not self._run.sender.has_opened("validation"):
+                unsent.add("validation")
+        elif not state.position.global_batch_step:
+            unsent.update(kind for kind in self._emits if kind in e.STEP_EVENTS)
         if not state.position.attempts:
             unsent.update(e.OPTIMIZER_EVENTS)
         if not state.history.rows:

@@ -149,3 +149,8 @@ def test_a_hook_can_take_a_value_out_of_the_row():
     with hl.attach([drop]) as run:
         run.report(a=1, b=2)
     assert run.history.columns == ["epoch", "step", "a"]
+
+
+def test_thousands_are_shown_without_an_exponent():
+    shown = repr(hl.replay([], {"samples_per_second": [27012.3, 2.5e12, 0.123456]}))
+    assert [line.split()[2] for line in shown.splitlines()[1:]] == ["27012", "2.5e+12", "0.1235"]

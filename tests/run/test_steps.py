@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import inspect
 import multiprocessing
@@ -140,3 +141,24 @@ def test_a_list_of_hooks_may_hold_config_items():
     watch, seen = recorder(hl.MetricsReported)
     history = hl.replay([{"type": "EarlyStopping", "patience": 2}, watch], {"val_loss": [1] * 9})
     assert len(history) == len(seen) == 3
+
+
+def test_a_resumed_run_warns_only_of_hooks_that_never_ran_before_the_resume_either():
+    def train(folder, steps, emits):
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        hooks = [hl.Recover(), hl.around("validation", contextlib.nullcontext)]
+        given = {"model": model, "optimizer": optimizer, "emits": [hl.BatchCompleted]}
+        run = hl.attach(hooks, **given, checkpoint_dir=folder, resume=True)
+        for step in run.steps(steps):
+            optimizer.step()
+            if emits:
+                run.emit(hl.BatchCompleted, loss=torch.ones(()))
+            if step == 1:
+                with run.validating():
+                    pass
+
+    for steps in (2, 2, 3):
+        train("emitting", steps, emits=True)
+        with pytest.warns(hl.HooklibWarning, match="Recover never ran"):
+            train("silent", steps, emits=False)
