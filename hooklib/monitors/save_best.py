@@ -84,5 +84,18 @@ class SaveBest(Watcher):
         return TrainingDirective(save_tags=[self.tag], save_best=[(self.tag, value, self.k, mode)], reason=reason)
 
     @on(ModelReady)
-    def _find_the_kept(self, event: ModelReady) -> None:
+    def _claim_the_tag(self, event: ModelReady) -> None:
+        """Values of two metrics cannot be ranked together."""
         self._saves = event.access.best_saves
+        metrics = event.access.extra.setdefault("SaveBest", {})  # by tag
+        if self.tag not in metrics and self.kept and not self.monitor.history:
+            raise ValueError(
+                f"The saved run keeps the checkpoints {self.tag!r} for another SaveBest than {self!r}. "
+                "Build it as it was saved, or give it another tag."
+            )
+        own = self._plateau.metric_key
+        if metrics.setdefault(self.tag, own) != own:
+            raise ValueError(
+                f"{self!r} shares the tag {self.tag!r} with a SaveBest of another metric. "
+                "Give each its own, as in tag='best-accuracy'."
+            )

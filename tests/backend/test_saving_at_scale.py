@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import at_batch, batches, mlp, recorder, same_weights, scripted, trainer
+from kit import accuracy, at_batch, batches, mlp, recorder, same_weights, scripted, trainer
 
 import hooklib as hl
 
@@ -145,3 +145,19 @@ def test_hooks_that_are_registered_one_at_a_time_run_as_a_list_of_them_does():
         return fitted
 
     assert order(one_at_a_time) == order(lambda hooks: trainer(*hooks)) == ["measure", 0, 3, 6, 1, 4, 7, 2, 5, 8, "log"]
+
+
+def test_two_metrics_are_never_ranked_under_one_tag():
+    def fit(*hooks, epochs=2):
+        fitted = trainer(*hooks, checkpoint_dir="run", metrics=[accuracy])
+        return fitted.fit(batches(), batches(), max_epochs=epochs, resume=True)
+
+    with pytest.raises(ValueError, match="shares the tag 'best'"):
+        fit(hl.SaveBest("val_loss"), hl.SaveBest("val_accuracy"))
+    fit(hl.SaveBest("val_loss"))
+    with pytest.warns(hl.HooklibWarning, match="state"), pytest.raises(ValueError, match="for another SaveBest"):
+        fit(hl.SaveBest("val_accuracy"), epochs=3)
+    hooks = hl.SaveBest("val_loss"), hl.SaveBest("val_accuracy", tag="accurate")
+    with pytest.warns(hl.HooklibWarning, match="state"):
+        history = fit(*hooks, epochs=3)
+    assert [hook.kept[0][0] for hook in hooks] == [min(history["val_loss"]), history["val_accuracy"][-1]]
