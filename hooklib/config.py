@@ -35,7 +35,7 @@ _BUILT_IN = """
 # Newer than 0.1.0, so a type that a user registers under such a name wins:
 _NEWER = """
     evaluating set_lr measure GradNorm Throughput PeakMemory above below not share_of_remaining then vary
-    SaveBest Recover snapshot rollback spike behind
+    SaveBest Recover snapshot rollback spike behind merge
 """.split()  # noqa: SIM905
 _AS_THEY_ARE = ("saving_hook", "get_last")
 _CONDITIONS = ("plateau", "improved")  # whose `**options` are a monitor's

@@ -60,3 +60,9 @@ def test_a_bad_item_is_named(item, problem):
 def test_a_built_in_name_cannot_be_taken():
     with pytest.raises(ValueError, match="built-in"):
         hl.register_type("EMA", dict)
+
+
+def test_directives_merge_into_one_hook():
+    both = [{"type": "stop"}, {"type": "scale_lr", "factor": 0.5}]
+    (decision,) = hl.replay([{"type": "merge", "directives": both}], {"val_loss": [1, 1]}).decisions
+    assert decision.directive == hl.merge(hl.stop(), hl.scale_lr(0.5))

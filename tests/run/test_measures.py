@@ -278,3 +278,15 @@ def test_no_warning_if_epochs_end_in_time_or_the_hooks_count_steps():
     assert len(trainer(*(hook for hook, _ in EPOCH_HOOKS)).fit(batches(7), batches(1), **BY_STEPS)) == 5
     hooks = hl.stop() | hl.when(hl.above("val_loss", 9)), id | hl.call_every(2, unit="step"), hl.EMA(), hl.GradNorm()
     assert len(trainer(*hooks, progress=True).fit(itertools.cycle(batches()), batches(1), **BY_STEPS)) == 4
+
+
+def test_a_gate_that_is_due_at_a_step_without_a_row_warns_once():
+    def steps_measured(interval, **options):
+        hook = hl.measure(at=lambda event: event.step) | hl.call_every(interval, unit="step")
+        return trainer(hook).fit(batches(4), max_epochs=6, **options)["at"]
+
+    assert steps_measured(8) == [8, 16, 24]
+    assert steps_measured(6, report_every=3) == [6, 12, 18, 24]
+    with pytest.warns(hl.HooklibWarning, match="there was none at step 6") as caught:
+        assert steps_measured(6) == [12, 24]
+    assert len(caught) == 1

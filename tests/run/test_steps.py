@@ -123,7 +123,7 @@ def test_the_loops_own_state_is_restored_in_place():
 
     draws("run", 2)
     assert draws("run", 4) == draws("unbroken", 4)
-    with pytest.raises(TypeError, match="state\\['n'\\] is a int.*dict"):
+    with pytest.raises(TypeError, match="state\\['n'\\] is of type int.*dict"):
         hl.attach([], state={"n": 0})
 
 

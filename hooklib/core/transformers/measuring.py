@@ -59,8 +59,10 @@ class Measure(Hook):
 class _Functions:
     def __init__(self, functions: Mapping[str, Function], source: str) -> None:
         for name, function in functions.items():
-            if not isinstance(name, str) or not name or is_bookkeeping(name):
-                raise ValueError(f"{source} cannot name a metric {name!r}: the run needs text that it does not use.")
+            if not isinstance(name, str) or not name:
+                raise ValueError(f"{source} cannot name a metric {name!r}. A name is text, and is not empty.")
+            if is_bookkeeping(name):
+                raise ValueError(f"{source} cannot name a metric {name!r}: the run fills that column. Choose another.")
             if isinstance(function, type) or not (callable(function) and signatures.fits_a_hook(function)):
                 raise TypeError(f"{source} needs for {name!r} a function of the event or of nothing.")
         self._functions = dict(functions)

@@ -74,6 +74,10 @@ class _Period:
     def is_due(self, n: int) -> bool:
         return n >= self.start and (n - self.start) % self.interval == 0
 
+    def next_due(self, n: int) -> float:
+        """The first count after `n`."""
+        return max(self.start, n + self.interval - (n - self.start) % self.interval)
+
     def apply(self, handler: Handler) -> list[Handler]:
         if self.unit in _TRIGGERS:
             handler = handler.implying(_TRIGGERS[self.unit])
@@ -166,6 +170,8 @@ class _Periodic(Gate):
 class _Counter(_Periodic):
     """Opens at most once for each value of its counter."""
 
+    _has_warned = False
+
     def opens(self, event: Any) -> bool:
         period = self.period
         memory = self._memory
@@ -183,6 +189,8 @@ class _Counter(_Periodic):
         if not period.is_due(n):
             if period.final and counter == "epoch" and n >= period.start and isinstance(event, e.CLOSING_EVENTS):
                 self.missed = event
+            if period.unit == "step" and isinstance(event, e.MetricsReported):
+                self._warn_of_a_step_without_a_row(event)
             return False
         batch = event.identity.global_batch_step
         if memory.get(counter) == n:  # only a second pass over the same batch gets in again, or the same scope
@@ -202,6 +210,16 @@ class _Counter(_Periodic):
         if self.period.unit == "epoch" or (self.period.unit is None and "epoch" in own):
             return f"Write call_every({self.period.interval}, unit='call'), or count updates with unit='step'."
         return None
+
+    def _warn_of_a_step_without_a_row(self, event: e.MetricsReported) -> None:
+        rows = event.access.history.rows if event.access.history else []
+        due = self.period.next_due(rows[-2].get("step", 0) if len(rows) > 1 else 0)
+        if rows and due < event.step and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"A hook under {self.period.stage()!r} runs only at rows, and there was none at step {due}. "
+                "Report at those steps, count rows with unit='call', or pipe it through on(OptimizerStepCompleted)."
+            )
 
     def _counter(self, event: Any) -> str | None:
         unit = self.period.unit

@@ -24,7 +24,7 @@ class LoopState:
         for name, value in self._objects.items():
             if not (_has_state_dict(value) or randomness.is_generator(value) or isinstance(value, MutableMapping)):
                 raise TypeError(
-                    f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in place. "
+                    f"state[{name!r}] is of type {type(value).__name__}, which cannot be restored in place. "
                     "Put it in a dict, or give it state_dict and load_state_dict."
                 )
 
