@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import multiprocessing
+import re
 import statistics
 import tempfile
 import time
@@ -89,6 +91,28 @@ def long_history(folder: Path) -> None:
     run.close()
 
 
+def peak_bytes(epochs: int, options: dict[str, Any], resume: bool) -> int:
+    """The most memory that this process has held, after training the model of `stalls`."""
+    torch.set_num_threads(1)
+    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    hooks = [hl.saving_hook] if options else []
+    trainer = hl.Trainer(model, optimizer, cross_entropy, hooks=hooks, progress=False, device="cpu", **options)
+    trainer.fit([(torch.ones(1, 1024), torch.tensor([0]))] * 2, max_epochs=epochs, resume=resume)
+    return int(re.findall(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def memory(folder: Path) -> None:
+    """Each peak is that of a new process. It needs Linux."""
+    saving = {"checkpoint_dir": folder / "memory"}
+    jobs = [(3, {}, False), (3, saving | {"save_in_background": True}, False), (4, saving, True)]
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        plain, in_background, resumed = pool.starmap(peak_bytes, jobs, chunksize=1)
+    size = next((folder / "memory").glob("*.pt")).stat().st_size
+    report("memory that background saves add to training, in checkpoints", (in_background - plain) / size)
+    report("memory that a resume adds to training, in checkpoints", (resumed - plain) / size)
+
+
 def registering() -> None:
     def register(count: int) -> None:
         model = nn.Linear(1, 1)
@@ -108,7 +132,7 @@ def main() -> None:
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", module="torch.distributed")
     with tempfile.TemporaryDirectory() as folder:
-        for measure in (stalls, frozen_base, long_history):
+        for measure in (stalls, frozen_base, long_history, memory):
             measure(Path(folder))
     registering()
 
