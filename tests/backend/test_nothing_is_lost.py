@@ -137,3 +137,14 @@ def test_float8_buffers_are_saved():
     model.register_buffer("packed", torch.ones(4).to(torch.float8_e4m3fn))
     hl.attach([], model=model, optimizer=sgd(model), checkpoint_dir="run").close()
     assert hl.load_weights("run")["packed"].float().tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+def test_a_folder_that_has_become_a_file_is_a_clear_error(in_background):
+    def replace():
+        shutil.rmtree("run")
+        Path("run").touch()
+
+    fitted = trainer(replace | hl.once(), hl.saving_hook, checkpoint_dir="run", save_in_background=in_background)
+    with pytest.raises(hl.CheckpointError, match="checkpoint_dir"):
+        fitted.fit(batches(), max_epochs=2)

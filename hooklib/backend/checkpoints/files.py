@@ -6,6 +6,7 @@ import errno
 import os
 import shutil
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,8 @@ def write(path: Path, state: dict[str, Any], ranks: Ranks) -> None:
         ranks.on_first(finish)
     except BaseException as error:
         if ranks.rank == 0:
-            delete(temporary)
+            with suppress(OSError):  # which has the same cause as the error in hand
+                delete(temporary)
         if not isinstance(error, Exception):
             raise
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
