@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary, ref
 from hooklib.backend.captures import Captures
 from hooklib.backend.catalog import ParameterCatalog
 from hooklib.backend.frozen import Frozen
+from hooklib.backend.randomness import preserved_randomness
 from hooklib.backend.ranks import Ranks
 from hooklib.backend.replicas import Replicas
 from hooklib.backend.wrappers import device_of, has_fsdp1, is_a, is_module
@@ -218,7 +219,7 @@ class Lifecycle:
         sender = self.sender
         if cut_short:
             self.epoch_watch.note_unended_epoch()
-        with sender.repeats.cutting_short(sender.wants[EpochCompleted]) if cut_short else nullcontext():
+        with self._ending_early() if cut_short else nullcontext():
             sender.send(EpochCompleted, cut_short=cut_short)
         try:
             if self.state.stopped:
@@ -306,6 +307,17 @@ class Lifecycle:
         if not self.sender.has_opened("epoch"):
             self.state.clock.start()  # the time before the first batch was not training
         self.ensure_epoch()
+
+    @contextmanager
+    def _ending_early(self) -> Iterator[None]:
+        """A run with a higher limit has no such end, so what hooks count, draw or measure here is put back."""
+        sender = self.sender
+        with (
+            sender.repeats.cutting_short(sender.wants[EpochCompleted]),
+            preserved_randomness(sender.access.device),
+            self.state.measured.left_out(),
+        ):
+            yield
 
     def _leave_epoch(self) -> None:
         orders = self.state.orders

@@ -268,3 +268,15 @@ def test_a_changed_dataclass_batch_is_noticed_at_a_resume():
     on_records(checkpoint_dir="run").fit([Batch(*one) for one in batches()], max_steps=2)
     with pytest.warns(hl.HooklibWarning, match="not exact: batch 1"):
         on_records(checkpoint_dir="run").fit([Batch(*one) for one in batches(seed=2)], max_steps=4, resume=True)
+
+
+def test_what_hooks_draw_and_measure_at_an_epochs_early_end_leaves_no_trace():
+    def fit(*limits):
+        fitted = trainer(hl.measure(drawn=lambda: torch.rand(())) | hl.on(hl.EpochCompleted), model=mlp(dropout=0.5))
+        for limit in limits:
+            fitted.fit(batches(4), max_epochs=9, max_steps=limit, report_every=2)
+        return fitted
+
+    unbroken, raised = fit(12), fit(6, 12)
+    same_weights(raised.model, unbroken.model)
+    assert raised.history.rows == unbroken.history.rows

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from attrs import define
@@ -45,6 +46,16 @@ class Measured:
         for name in values.keys() & set(row):
             raise _taken(sums[name].hook if name in sums else "A hook", name, "the row has already")
         return values
+
+    @contextmanager
+    def left_out(self) -> Iterator[None]:
+        """What is recorded in this context reaches no row."""
+        sums = self._sums
+        self._sums = {}
+        try:
+            yield
+        finally:
+            self._sums = sums
 
     def drop_non_finite(self) -> None:
         self._sums = {name: own for name, own in self._sums.items() if math.isfinite(own.total)}
