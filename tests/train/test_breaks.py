@@ -10,7 +10,7 @@ from pathlib import Path
 import broken_runs
 import pytest
 import torch
-from kit import at_batch, batches, dataset, loader, mlp, recorder, same_weights, sgd, trainer
+from kit import at_batch, batches, dataset, loader, mlp, recorder, same_weights, sgd, slope_trainer, slopes, trainer
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Dataset
@@ -280,3 +280,14 @@ def test_what_hooks_draw_and_measure_at_an_epochs_early_end_leaves_no_trace():
     unbroken, raised = fit(12), fit(6, 12)
     same_weights(raised.model, unbroken.model)
     assert raised.history.rows == unbroken.history.rows
+
+
+def test_a_rollback_waits_for_the_epochs_true_end():
+    def fit(*limits):
+        fitted = slope_trainer(hl.snapshot() | hl.call_every(3, unit="step"), hl.rollback())
+        for limit in limits:
+            fitted.fit(slopes(1, 1, 1, 1, 1), max_epochs=9, max_steps=limit)
+        return fitted.model.w.item(), [one.step for one in fitted.history.decisions if one.directive.rollback_tags]
+
+    assert fit(4) == (-4, [])
+    assert fit(4, 5) == fit(5) == (-3, [5])

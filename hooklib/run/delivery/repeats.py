@@ -10,7 +10,7 @@ from hooklib.core.directives import TrainingDirective, actions
 from hooklib.core.dispatch.calling import Route, Verdict
 from hooklib.core.hooks.state import gate_states, load_gate_states
 
-_ENDS_THE_FIT = {"save_tags", "save_best", "stop_after_step", "rollback_tags"}
+_ENDS_THE_FIT = {"save_tags", "save_best", "stop_after_step"}
 
 
 class Repeats:
