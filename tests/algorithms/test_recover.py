@@ -5,6 +5,7 @@ import signal
 import pytest
 import torch
 from kit import (
+    Slope,
     at_attempt,
     at_batch,
     at_epoch,
@@ -224,3 +225,56 @@ def test_in_your_own_loop(loop):
     data = batches(70)
     data[54] = (data[54][0] * torch.nan, data[54][1])
     same_weights(train(data, hl.Recover()), train(data[:20] + data[60:]))
+
+
+def steps_with_losses(hook, losses, model=None, **options):
+    """A loop whose one weight counts the updates that stand."""
+    model = model or Slope()
+    optimizer = sgd(model, 1.0)
+    run = hl.attach([hook], model=model, optimizer=optimizer, emits=[DONE], **options)
+    for step in run.steps(len(losses)):
+        model.w.grad = -torch.ones_like(model.w)
+        optimizer.step()
+        run.emit(DONE, loss=losses[step - 1])
+    return model.w.item(), run.history
+
+
+def test_only_rollbacks_in_a_row_count_towards_the_stop():
+    losses = 6 * ([1.0] * 8 + [math.nan, 1.0])
+    weight, history = steps_with_losses(hl.Recover(every=2, snapshot_every=2, max_rollbacks=2), losses)
+    assert (weight, history.stop_reason) == (6 * 6, None)
+
+
+def test_after_a_rollback_a_snapshot_is_trusted_only_after_a_whole_clean_stretch():
+    losses = [1.0] * 9 + [math.nan] + [1.0] * 7 + [math.nan]
+    assert steps_with_losses(hl.Recover(every=2, snapshot_every=4), losses)[0] == 4
+
+
+def test_a_second_run_is_not_held_to_the_first_ones_losses():
+    recover = hl.Recover()
+    steps_with_losses(recover, [1.0] * 50)
+    assert steps_with_losses(recover, [9.0] * 50)[0] == 50
+
+
+def test_a_constant_loss_is_no_spike_although_its_mean_is_rounded():
+    for value in (0.1, 0.7, 1.1, 2.3, 1 / 3):
+        assert steps_with_losses(hl.Recover(every=3), [value] * 150)[0] == 150
+
+
+def test_a_mask_is_still_no_alarm_after_a_resume():
+    for steps in (15, 40):
+        model = Slope()
+        model.register_buffer("mask", torch.tensor([0, -math.inf]))
+        weight, _ = steps_with_losses(hl.Recover(), [1.0] * steps, model, checkpoint_dir="run", resume=True)
+        assert weight == steps
+
+
+def test_a_rollback_that_a_row_asks_for_is_done_when_report_returns():
+    model = Slope()
+    hooks = [hl.snapshot() | hl.on(hl.ModelReady), hl.rollback() | hl.when(hl.above("loss", 1))]
+    run = hl.attach(hooks, model=model, optimizer=(optimizer := sgd(model)))
+    for _ in run.epochs(1):
+        model(torch.ones(1)).backward()
+        optimizer.step()
+        run.report(loss=2)
+        assert model.w.item() == 0

@@ -161,3 +161,27 @@ def test_two_metrics_are_never_ranked_under_one_tag():
     with pytest.warns(hl.HooklibWarning, match="state"):
         history = fit(*hooks, epochs=3)
     assert [hook.kept[0][0] for hook in hooks] == [min(history["val_loss"]), history["val_accuracy"][-1]]
+
+
+def test_a_best_checkpoint_that_was_deleted_gives_up_its_place():
+    def fit(epochs):
+        best = hl.SaveBest(k=2)
+        fitted = trainer(scripted([1, 2, 3]), best, checkpoint_dir="run")
+        fitted.fit(batches(), batches(), max_epochs=epochs, resume=True)
+        return best.kept
+
+    fit(2)[0][1].unlink()
+    assert [(value, path.exists()) for value, path in fit(3)] == [(2, True), (3, True)]
+
+
+def test_hooks_hear_of_a_background_save_in_the_middle_of_the_epoch():
+    def wait():
+        for thread in set(threading.enumerate()) - earlier:
+            thread.join()
+
+    earlier = set(threading.enumerate())
+    hook, steps = recorder(hl.CheckpointSaved, read=lambda event: event.step)
+    saves = hl.saving_hook | hl.call_every(99, start=2, unit="step")
+    fitted = trainer(saves, at_batch(4, wait), hook, checkpoint_dir="run", save_in_background=True)
+    fitted.fit(batches(9), max_epochs=1)
+    assert 2 <= steps[0] <= 4

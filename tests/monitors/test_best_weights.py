@@ -204,3 +204,17 @@ def test_parameters_of_any_dtype_are_averaged_and_kept(dtype):
             value = abs(model["w"].data.to(torch.complex64)[0] - 3)
         run.report(val_loss=value)
     assert (run.history["val_loss"], model["w"].data.to(torch.complex64).tolist()) == ([1, 0, 1.5], [3, 3])
+
+
+def test_the_best_value_of_a_parameter_outside_the_model_survives_a_resume():
+    def fit(epochs):
+        model, outside = Slope(), nn.Parameter(torch.zeros(()))
+        optimizer = torch.optim.SGD([model.w, outside], lr=1.0)
+        run = hl.attach([hl.KeepBest()], model=model, optimizer=optimizer, checkpoint_dir="run", resume=True)
+        for epoch in run.epochs(epochs):
+            outside.grad = torch.ones(())
+            optimizer.step()
+            run.report(val_loss=epoch)
+        return outside.item()
+
+    assert [fit(2), fit(4)] == [-1, -1]

@@ -2,6 +2,7 @@ import io
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -327,3 +328,28 @@ def test_a_path_resumes_without_a_folder_of_its_own():
     model = mlp(seed=5)
     assert list(hl.attach([], model=model, optimizer=sgd(model), resume="run").epochs(3)) == [3]
     same_weights(model, hl.load_weights("run"))
+
+
+def test_the_first_event_that_a_loop_emits_starts_the_epoch():
+    hook, seen = recorder(hl.EpochStarted, hl.BatchCompleted, read=lambda event: (type(event), event.epoch))
+    with hl.attach([hook], emits=[hl.BatchCompleted]) as run:
+        run.emit(hl.BatchCompleted)
+    assert seen == [(hl.EpochStarted, 1), (hl.BatchCompleted, 1)]
+
+
+def test_a_run_whose_hooks_were_taken_over_gives_no_state():
+    stopper = hl.EarlyStopping()
+    earlier, _later = hl.attach([stopper]), hl.attach([stopper])
+    with pytest.raises(ValueError, match="EarlyStopping"):
+        earlier.state_dict()
+
+
+def test_closing_carries_out_what_was_asked_for_in_mid_epoch():
+    with hl.attach(
+        [hl.save("late") | hl.on(hl.BatchCompleted)], emits=[hl.BatchCompleted], checkpoint_dir="run"
+    ) as run:
+        run.emit(hl.BatchCompleted)
+    assert [path.name.split("-")[:2] for path in sorted(Path("run").glob("*.pt"))] == [
+        ["checkpoint", "000002"],
+        ["late", "000001"],
+    ]

@@ -194,3 +194,24 @@ def test_a_cut_can_name_all_groups_of_one_optimizer():
 def test_an_epoch_without_an_update_shows_the_rate_as_it_stands():
     skip = hl.skip_step() | hl.on(hl.GradientsUnscaled) | hl.after(epoch=1)
     assert slope_trainer(skip, hl.scale_lr(0.5)).fit(slopes(1), max_epochs=3)["lr"] == [1, 0.5, 0.25]
+
+
+def test_a_restart_holds_the_schedule_for_one_epoch_that_has_no_update():
+    restart = at_epoch(2, hl.restart_schedule())
+    skip = at_epoch(3, hl.TrainingDirective(end_epoch=True), hl.EpochStarted)
+    fitted = slope_trainer(restart, skip, scheduler=hl.Exponential(0.5))
+    fitted.fit(slopes(1), max_epochs=5)
+    assert fitted.model.w.item() == -(1 + 0.5 + 0.5 + 0.25)
+
+
+def test_a_restart_survives_a_save_before_the_epochs_end():
+    def attached():
+        model = Slope()
+        restart = at_epoch(2, hl.restart_schedule(), hl.MetricsReported)
+        return hl.attach([restart], model=model, optimizer=sgd(model, 1.0), scheduler=hl.Exponential(0.5))
+
+    for _ in (run := attached()).epochs(2):
+        run.report(loss=1)
+        state = copy.deepcopy(run.state_dict())
+    (run := attached()).load_state_dict(state)
+    assert [run.lr for _ in run.epochs(4)] == [[1], [0.5]]

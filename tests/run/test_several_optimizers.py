@@ -118,3 +118,22 @@ def test_when_the_first_rests_for_an_epoch_another_counts_the_steps():
 
     assert train(3) == ([1, 1, 2], -3)
     assert train(6) == ([1, 1, 2, 3, 4, 5], -6)
+
+
+def test_the_scale_has_a_floor_for_a_list_too():
+    first, second = Slope().float(), Slope().float()
+    optimizers = [sgd(first), sgd(second)]
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0)
+
+    def train():
+        for _ in range(9):
+            second.zero_grad(), first.zero_grad()
+            scaler.scale(first.w + second.w * torch.inf).backward()
+            for optimizer in optimizers:
+                scaler.step(optimizer)
+            scaler.update()
+
+    with hl.attach([], optimizer=optimizers, scaler=scaler), pytest.warns(hl.HooklibWarning, match="overflow even"):
+        train()
+    assert scaler.get_scale() >= 0.5
+    assert (first.w.item(), second.w.item()) == (0, 0)

@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import signal
+import warnings
 from pathlib import Path
 
 import gpt_loop
@@ -162,3 +163,31 @@ def test_a_resumed_run_warns_only_of_hooks_that_never_ran_before_the_resume_eith
         train("emitting", steps, emits=True)
         with pytest.warns(hl.HooklibWarning, match="Recover never ran"):
             train("silent", steps, emits=False)
+
+
+def test_a_resume_from_the_top_of_a_pass_drops_only_the_reports_that_it_has():
+    def train(folder, fails_at=None):
+        model = Slope()
+        optimizer = sgd(model)
+        options = {"metric_names": ["val_loss"], "checkpoint_dir": folder, "resume": True}
+        with hl.attach([hl.SaveBest("val_loss")], model=model, optimizer=optimizer, **options) as run:
+            for step in run.steps(3):
+                run.report(probe=step)
+                run.report(val_loss=1 / step)
+                if step == fails_at:
+                    raise ConnectionError
+                optimizer.step()
+                run.report(train_loss=step)
+        return run.history.rows
+
+    with pytest.raises(ConnectionError):
+        train("run", fails_at=2)
+    assert train("run") == train("unbroken")
+
+
+def test_a_finished_run_that_is_started_again_has_no_further_epoch_event():
+    for expected in (["EpochStarted", "EpochCompleted"], []):
+        hook, seen = recorder(hl.EpochStarted, hl.EpochCompleted)
+        with warnings.catch_warnings(action="ignore"):
+            list(hl.attach([hook], checkpoint_dir="run", resume=True).steps(2))
+        assert seen == expected

@@ -122,3 +122,21 @@ def test_find_lr_says_when_it_cannot_tell():
         trainer().find_lr(iter(batches()))
     with pytest.warns(hl.HooklibWarning, match="still falling"):
         trainer().find_lr(batches(1), start=1e-3, end=1e-2, steps=20)
+
+
+def test_a_search_leaves_a_model_in_eval_mode_so():
+    fitted = trainer(model=mlp(dropout=0.5).eval())
+    fitted.find_lr(batches(), end=1e4)
+    assert not any(module.training for module in fitted.model.modules())
+
+
+def test_a_search_leaves_the_buffers_of_a_loss_module():
+    class Counting(nn.CrossEntropyLoss):
+        def forward(self, outputs, targets):
+            self.calls += 1
+            return super().forward(outputs, targets)
+
+    loss_fn = Counting()
+    loss_fn.register_buffer("calls", torch.zeros(()))
+    trainer(loss_fn=loss_fn).find_lr(batches(), end=1e4)
+    assert loss_fn.calls == 0
