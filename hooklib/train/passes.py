@@ -39,6 +39,7 @@ class Passes:
         self._captures = run.captures
         self._objective = objective
         self._autocast = precision.autocast
+        self._is_mixed = precision.name != "fp32"
         self._scaler = precision.scaler
         self._window = window
         self._buffers = cuda_graphs.GradientBuffers() if objective.uses_cuda_graphs else None
@@ -48,26 +49,11 @@ class Passes:
 
     def plain(self, batch: Any, inputs: Any, targets: Any, is_last: bool) -> Pass:
         """One pass. Each has an autocast block of its own, since a block caches the cast weights."""
-        with self._autocast():
-            outputs, returned = self._objective.forward(self._model, batch, inputs)
-            if self._wants[ForwardCompleted]:
-                outputs = self._let_hooks_see(outputs)
-            loss, extras = self._objective.loss(outputs, returned, batch, targets)
-            weight = weight_of(batch, targets, extras)
-            divisor = self._window.divisor(weight, is_last)
-            backward_loss = loss if divisor is None else loss / divisor
-            if self._wants[LossComputed]:
-                event = self._sender.send(
-                    LossComputed,
-                    loss=loss,
-                    backward_loss=backward_loss,
-                    outputs=outputs,
-                    targets=targets,
-                    inputs=inputs,
-                    divisor=1 if divisor is None else divisor,
-                )
-                loss = event.loss
-                backward_loss = event.backward_loss
+        if self._is_mixed:
+            with self._autocast():
+                backward_loss, passed = self._forward(batch, inputs, targets, is_last)
+        else:
+            backward_loss, passed = self._forward(batch, inputs, targets, is_last)
         if self._orders.skip_batch:
             raise BatchSkipped
         if self._scaler:
@@ -77,7 +63,31 @@ class Passes:
         except BaseException:
             self.left_gradients = True
             raise
-        return loss, weight, outputs, extras
+        return passed
+
+    def _forward(self, batch: Any, inputs: Any, targets: Any, is_last: bool) -> tuple[Tensor, Pass]:
+        """Also returns, first, the loss as it is weighted for the window."""
+        window = self._window
+        outputs, returned = self._objective.forward(self._model, batch, inputs)
+        if self._wants[ForwardCompleted]:
+            outputs = self._let_hooks_see(outputs)
+        loss, extras = self._objective.loss(outputs, returned, batch, targets)
+        weight = weight_of(batch, targets, extras)
+        divisor = window.divisor(weight, is_last) if window.size or window.weighs_first_batch else None
+        backward_loss = loss if divisor is None else loss / divisor
+        if self._wants[LossComputed]:
+            event = self._sender.send(
+                LossComputed,
+                loss=loss,
+                backward_loss=backward_loss,
+                outputs=outputs,
+                targets=targets,
+                inputs=inputs,
+                divisor=1 if divisor is None else divisor,
+            )
+            loss = event.loss
+            backward_loss = event.backward_loss
+        return backward_loss, (loss, weight, outputs, extras)
 
     def wrapped(self, batch: Any, inputs: Any, targets: Any, is_last: bool, due: bool) -> Pass:
         """The pass inside `wrap_step` hooks and, short of an update, without traffic between DDP's ranks."""

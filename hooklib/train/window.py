@@ -20,6 +20,7 @@ class Window:
     def __init__(self, length: int, optimizers: list[Any], means: Means, ranks: Ranks) -> None:
         self.length = length
         self.size = 0
+        self.weighs_first_batch = length > 1 or ranks.size > 1  # if not, that needs no `divisor`
         self._optimizers = optimizers
         self._means = means
         self._ranks = ranks
@@ -44,6 +45,8 @@ class Window:
                 return None
             elif type(weight) is int:
                 return self.length
+        elif not self.weighs_first_batch:  # a hook has deferred the update
+            self._first = self._weights[-self.size]
         expected = _nonzero(self._first) * self.length
         return expected / weight if isinstance(weight, Tensor) or weight else float("inf")
 

@@ -46,9 +46,9 @@ class Host:
         if need in self.lacks:
             return False
         offered = (*_ALWAYS, *self.sends)
-        if isinstance(need, str):
-            return need in offered
-        return any(isinstance(own, type) and issubclass(own, need) for own in offered)
+        if need in offered:
+            return True
+        return isinstance(need, type) and any(isinstance(own, type) and issubclass(own, need) for own in offered)
 
     def without(self, lacks: Lacks) -> Host:
         return evolve(self, lacks={**lacks, **self.lacks})

@@ -22,53 +22,54 @@ class RunningMean:
         self.weights: list[Any] = []
         self._device = device
         self._dtype = most_precise(device)
-        self._sums: Tensor | None = None  # of the weighted values, and of the weights
-        self._not_finite: Tensor | None = None  # the same for the values that are not, which a rollback drops
+        # The sums of the weighted values that are finite and of their weights, then the same for the others.
+        self._sums: Tensor | None = None
 
     def fold(self) -> None:
         if self.values:
-            values = self._stacked(self.values)
             weights = self._stacked(self.weights)
-            pairs = torch.stack([torch.where(weights == 0, 0, values * weights), weights])
-            is_finite = pairs[0].isfinite()
-            self._sums = _plus(self._sums, torch.where(is_finite, pairs, 0))
-            self._not_finite = _plus(self._not_finite, torch.where(is_finite, 0, pairs))
+            weighted = torch.where(weights == 0, 0, self._stacked(self.values) * weights)
+            finite = weighted.nan_to_num(0, 0, 0)
+            their_weights = torch.where(finite == weighted, weights, 0)
+            sums = torch.stack([finite, their_weights, weighted - finite, weights - their_weights]).sum(1)
+            self._sums = sums if self._sums is None else self._sums + sums
             self.values.clear()
             self.weights.clear()
 
     def take(self) -> Tensor | None:
         self.fold()
-        sums = self._sums if self._sums is None or self._not_finite is None else self._sums + self._not_finite
+        sums = self._sums
         self._sums = None
-        self._not_finite = None
         return sums
 
     def is_finite(self) -> bool:
         """It folds nothing, so that asking does not change the order of the sums."""
         parts = [self._stacked(self.values)] if self.values else []
-        parts += [] if self._not_finite is None else [self._not_finite]
+        parts += [] if self._sums is None else [self._sums]
         return all(part.isfinite().all() for part in parts)
 
     def drop_non_finite(self) -> None:
         self.fold()
-        self._not_finite = None
-        if self._sums is not None and not self._sums[1]:
-            self._sums = None
+        if self._sums is not None:
+            finite = self._sums[:2]
+            self._sums = torch.cat([finite, torch.zeros_like(finite)]) if finite[1] else None
 
     def state_dict(self) -> dict[str, Any]:
         """Unfolded, so that a resumed run adds the same numbers in the same order."""
+        sums, not_finite = (None, None) if self._sums is None else self._sums.split(2)
         pending = {"values": self.values, "weights": self.weights}
-        return {"sums": self._sums, "not_finite": self._not_finite} | {
+        return {"sums": sums, "not_finite": not_finite} | {
             key: self._stacked(items).tolist() if items else [] for key, items in pending.items()
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.values[:] = state["values"]
         self.weights[:] = state["weights"]
-        self._sums = None if state["sums"] is None else state["sums"].to(self._device, self._dtype)
-        self._not_finite = (
-            None if state.get("not_finite") is None else state["not_finite"].to(self._device, self._dtype)
-        )
+        self._sums = None
+        if (sums := state["sums"]) is not None:
+            not_finite = state.get("not_finite")
+            others = torch.zeros_like(sums) if not_finite is None else not_finite
+            self._sums = torch.cat([sums, others]).to(self._device, self._dtype)
 
     def _stacked(self, items: list[Any]) -> Tensor:
         kinds = set(map(type, items))
@@ -79,9 +80,9 @@ class RunningMean:
         return torch.stack(items).to(self._device, self._dtype)
 
 
-def _plus(sums: Tensor | None, pairs: Tensor) -> Tensor:
-    added = torch.stack([pairs[0].sum(), pairs[1].sum()])
-    return added if sums is None else sums + added
+def _mean(total: float, count: float, other_total: float, other_count: float) -> Mean:
+    count += other_count
+    return Mean((total + other_total) / count if count else float("nan"), count)
 
 
 class Means(dict[str, RunningMean]):
@@ -113,12 +114,9 @@ class Means(dict[str, RunningMean]):
 
     def take(self) -> dict[str, Mean]:
         """The means since the last call, in one read from the device."""
-        sums = {name: pair for name, mean in self.items() if (pair := mean.take()) is not None}
+        sums = {name: own for name, mean in self.items() if (own := mean.take()) is not None}
         read = torch.stack(list(sums.values())).tolist() if sums else []
-        return {
-            name: Mean(total / count if count else float("nan"), count)
-            for name, (total, count) in zip(sums, read, strict=True)
-        }
+        return {name: _mean(*own) for name, own in zip(sums, read, strict=True)}
 
     def state_dict(self) -> dict[str, Any]:
         return {name: mean.state_dict() for name, mean in self.items()}

@@ -102,8 +102,8 @@ def weight_of(batch: Any, targets: Any, extras: Extras | None) -> Any:
     if extras is not None and "weight" in extras:
         weight = extras["weight"]
         return weight.detach().reshape(()).to(torch.float32, copy=True) if isinstance(weight, Tensor) else float(weight)
-    if isinstance(targets, Tensor) and targets.ndim:
-        return targets.shape[0]
+    if isinstance(targets, Tensor) and (shape := targets.shape):
+        return shape[0]
     return size_of(batch)
 
 
