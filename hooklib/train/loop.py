@@ -98,7 +98,7 @@ class Loop:
             if contexts["batch"]:
                 step.in_scope(batch, is_last)
             else:
-                step(batch, is_last)
+                step.train(batch, is_last)
             if window.size and not orders.end_epoch:
                 continue  # still accumulating
             if position.step >= next_pause or orders.needs_pause or history.stop_reason or signals.needs_polling:

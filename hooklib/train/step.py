@@ -13,7 +13,7 @@ from hooklib.backend import gradients, scalers, trees
 from hooklib.backend.replicas import Outsiders
 from hooklib.core import events as e
 from hooklib.core.errors import warn
-from hooklib.core.events import BackwardCompleted, BatchCompleted, BatchPrepared
+from hooklib.core.events import BackwardCompleted, BatchCompleted, BatchPrepared, LossComputed
 from hooklib.run.delivery.lapses import SkipStreak
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.updates.updates import Updates
@@ -79,7 +79,7 @@ class TrainStep:
         self._left: _Unpassed | _Passed | None = None
         self._gradients: dict[Tensor, Tensor | None] = {}  # between two calls of `fit`, those of an open window
 
-    def __call__(self, batch: Any, is_last: bool, prepared: bool = False) -> None:
+    def train(self, batch: Any, is_last: bool, prepared: bool = False) -> None:
         wants = self._wants
         window = self.window
         passes = self._passes
@@ -103,7 +103,9 @@ class TrainStep:
         except BaseException:
             self._left = _Unpassed(batch, is_last, prepared)
             raise
-        loss = loss.data.clone()  # the original may own a large buffer, or be overwritten
+        loss = loss.data
+        if wants[LossComputed] or not self._objective.gives_a_new_scalar:
+            loss = loss.clone()  # the original may own a large buffer, or be overwritten
         window.add(loss, weight)
         to_score = (outputs, targets, extras) if extras or self._scores.has_metrics else None
         scored = False
@@ -126,7 +128,7 @@ class TrainStep:
         self._left = _Unpassed(batch, is_last, prepared=False)
         with self._sender.scope("batch"):
             self._left = None
-            self(batch, is_last)
+            self.train(batch, is_last)
 
     def update(self, interrupted_at: type | None = None) -> None:
         """Unscale once, let hooks look and clip, then step."""
@@ -240,7 +242,7 @@ class TrainStep:
             self._zero_grad()
         self._passes.left_gradients = False
         self._left = None
-        self(left.batch, left.is_last, left.prepared)
+        self.train(left.batch, left.is_last, left.prepared)
 
     def _finish(self, left: _Passed) -> None:
         kind = self._sender.unfinished.among(BackwardCompleted, *e.OPTIMIZER_EVENTS, BatchCompleted)

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from kit import batches, mlp, same_weights, trainer
+from kit import batches, mlp, recorder, same_weights, trainer
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.functional import cross_entropy, mse_loss
@@ -29,6 +29,21 @@ def test_no_loss_or_reported_value_keeps_its_buffer_alive():
     data = [(torch.randn(8, 4), torch.randn(8, 3))] * 20
     trainer(count | hl.on(hl.BatchCompleted) | hl.call_every(19), loss_fn=loss_fn).fit(data, max_epochs=1)
     assert alive[0] <= 2
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "hooks"),
+    [
+        (cross_entropy, []),
+        (nn.CrossEntropyLoss(label_smoothing=0.1), []),
+        (nn.NLLLoss(), []),
+        (cross_entropy, [hl.map_loss(lambda loss, event: mse_loss(event.outputs, event.outputs + 1))]),
+    ],
+)
+def test_a_kept_loss_holds_one_number(loss_fn, hooks):
+    hook, sizes = recorder(hl.BatchCompleted, read=lambda event: event.loss.untyped_storage().nbytes())
+    trainer(hook, *hooks, loss_fn=loss_fn).fit(batches(2), max_epochs=1)
+    assert sizes == [4, 4]
 
 
 def test_a_reported_parameter_is_the_mean_of_its_values():

@@ -62,7 +62,8 @@ def dispatch(route: Route, event: Any, verdicts: list[Verdict], failures: Failur
     """Call each handler, add its directives to `verdicts`, and return the event as they left it."""
     try:
         for handler in route:
-            result = handler.call(event)
+            call = handler.call  # quicker than calling it as a method
+            result = call(event)
             if result is not None:
                 event = _absorb(result, handler, event, verdicts)
     except BaseException as error:

@@ -16,6 +16,8 @@ from hooklib.train.scoring.modules import SideModules
 
 _TARGET_KEYS = ("labels", "targets")
 _NOT_REPORTED = ("loss", "weight", "outputs", "targets")
+# Losses whose result shares its memory with nothing, and so can be kept without a copy. That of `mse_loss` cannot.
+_NEW_SCALARS = (nn.functional.cross_entropy, nn.functional.nll_loss, nn.CrossEntropyLoss, nn.NLLLoss)
 Extras = Mapping[str, Any]
 __tracebackhide__ = True
 
@@ -39,6 +41,7 @@ class Objective:
             signatures.expect(step_fn, 2, "step_fn", "f(model, batch)")
         self.loss_fn = loss_fn
         self.step_fn = step_fn
+        self.gives_a_new_scalar = any(one is loss_fn or one is type(loss_fn) for one in _NEW_SCALARS)
         self.modules = SideModules([loss_fn, step_fn, *metric_functions], model, device)
         self.uses_cuda_graphs = cuda_graphs.are_used_by(model, loss_fn, step_fn)
 
