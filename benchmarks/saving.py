@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import re
 import statistics
@@ -74,7 +75,7 @@ def frozen_base(folder: Path) -> None:
         trainer = hl.Trainer(model, optimizer, cross_entropy, hooks=hooks, progress=False, device="cpu", **options)
         trainer.fit(data * 200, data, max_epochs=2)
 
-    _, (share, _) = ratios({"without": lambda: fit([]), "with": lambda: fit([hl.EMA(), hl.KeepBest()])}, 5).values()
+    _, (share, _) = ratios({"without": lambda: fit([]), "with": lambda: fit([hl.EMA(), hl.KeepBest()])}, 15).values()
     report("a run with EMA and KeepBest over one without, 99.9% frozen", share)
     fit([hl.EMA(), hl.KeepBest()], checkpoint_dir=folder / "light", save_frozen=False)
     size = next((folder / "light").glob("*.pt")).stat().st_size
@@ -120,6 +121,7 @@ def registering() -> None:
         for _ in range(count):
             trainer.hooks.register((lambda event: None) | hl.call_every(2, unit="step"))
 
+    gc.freeze()  # or a collection of all that torch has imported falls on the longer one
     times = ratios({"100": lambda: register(100), "1000": lambda: register(1000)}, 5)
     report("registering 1,000 hooks one at a time, over 100", times["1000"][0])
 
