@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -41,8 +40,7 @@ def generators_of(data: Any) -> list[Any]:
     """Their states are stored in this order, with those that format version 1 knew of first."""
     known = [part.generator for part in parts_of(data) if isinstance(getattr(part, "generator", None), torch.Generator)]
     held = [value for part in all_parts_of(data) for value in [*vars(type(part)).values(), *_attributes(part).values()]]
-    without_methods = itertools.filterfalse(callable, held)
-    return known + _distinct(one for one in without_methods if randomness.is_generator(one) and one not in known)
+    return known + _distinct(one for one in held if randomness.is_generator(one) and one not in known)
 
 
 def is_stateful(data: Any) -> bool:
