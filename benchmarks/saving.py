@@ -28,10 +28,15 @@ def seconds(function: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def stalls(folder: Path) -> None:
-    """300 MB of weights and AdamW state. Each write has ended before the next is timed."""
+def large_job() -> tuple[nn.Module, torch.optim.Optimizer]:
+    """300 MB of weights and AdamW state."""
     model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24)))
-    optimizer = torch.optim.AdamW(model.parameters())
+    return model, torch.optim.AdamW(model.parameters())
+
+
+def stalls(folder: Path) -> None:
+    """Each write has ended before the next is timed."""
+    model, optimizer = large_job()
     model(torch.ones(1024)).sum().backward()
     optimizer.step()
     written = []
@@ -93,10 +98,9 @@ def long_history(folder: Path) -> None:
 
 
 def peak_bytes(epochs: int, options: dict[str, Any], resume: bool) -> int:
-    """The most memory that this process has held, after training the model of `stalls`."""
+    """The most memory that this process has held, after training the large job."""
     torch.set_num_threads(1)
-    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24)))
-    optimizer = torch.optim.AdamW(model.parameters())
+    model, optimizer = large_job()
     hooks = [hl.saving_hook] if options else []
     trainer = hl.Trainer(model, optimizer, cross_entropy, hooks=hooks, progress=False, device="cpu", **options)
     trainer.fit([(torch.ones(1, 1024), torch.tensor([0]))] * 2, max_epochs=epochs, resume=resume)

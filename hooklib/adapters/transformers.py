@@ -85,8 +85,8 @@ class HooksCallback(HasRun, TrainerCallback):
         )
         bridge.resume(optimizer.param_groups[0].pop(STATE_KEY, None), state.global_step)
         is_sharded = args.fsdp or args.deepspeed
-        add_state = partial(self._add_state, None if is_sharded else given["model"])
-        self._handle = optimizer.register_state_dict_post_hook(add_state)
+        peft_model = given["model"] if hasattr(given["model"], "peft_config") and not is_sharded else None
+        self._handle = optimizer.register_state_dict_post_hook(partial(self._add_state, peft_model))
         will_save = args.save_strategy != "no" and not args.save_only_model
         bridge.begin(will_save=will_save, max_epochs=state.num_train_epochs, max_steps=state.max_steps)
         if args.max_steps > 0:
@@ -175,11 +175,11 @@ class HooksCallback(HasRun, TrainerCallback):
         control.should_epoch_stop |= bridge.should_end_epoch
         control.should_training_stop |= bridge.should_stop
 
-    def _add_state(self, model: Any, optimizer: Any, state: dict[str, Any]) -> None:
+    def _add_state(self, peft_model: Any, optimizer: Any, state: dict[str, Any]) -> None:
         """A group's extra entries come back with the Trainer's ordinary resume."""
         own = self._bridge.state_dict()
-        if hasattr(model, "peft_config"):
-            own["adapter"] = _adapter_weights(model)
+        if peft_model is not None:
+            own["adapter"] = _adapter_weights(peft_model)
         state["param_groups"][0][STATE_KEY] = own
 
     def _let_go(self) -> None:
