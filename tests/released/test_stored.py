@@ -1,4 +1,4 @@
-"""What 0.1.0 wrote still opens, and does what it did there."""
+"""What each release wrote still opens, and does what it did there."""
 
 import copy
 import json
@@ -13,14 +13,18 @@ from pathlib import Path
 import hosts
 import pytest
 import samples
+import samples_0_2
 import torch
 
 import hooklib as hl
 
-FIXTURES = Path(__file__).parents[1] / "fixtures" / "0.1.0"
-BEHAVIOUR = json.loads((FIXTURES / "behaviour.json").read_text())
-with zipfile.ZipFile(FIXTURES / "pickles.zip") as archive:
-    PICKLES = {name: archive.read(name) for name in archive.namelist()}
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+RELEASES = ("0.1.0", "0.2.0")
+BEHAVIOUR = {release: json.loads((FIXTURES / release / "behaviour.json").read_text()) for release in RELEASES}
+PICKLES = {}
+for release in RELEASES:
+    with zipfile.ZipFile(FIXTURES / release / "pickles.zip") as archive:
+        PICKLES |= {(release, name): archive.read(name) for name in archive.namelist()}
 COPIES = {"as it is": lambda sample: sample, "stored again": lambda sample: pickle.loads(pickle.dumps(sample))}
 HOSTS = {
     "in_lightning": lambda folder: torch.load(folder / "own.ckpt")["callbacks"]["HooksCallback"],
@@ -52,37 +56,52 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-def as_in_the_release(name):
+def as_in_the_release(release, name):
     """Exactly, but for the rounding of another processor."""
-    seen = BEHAVIOUR[name] | CORRECTED.get(name, {})
+    seen = BEHAVIOUR[release][name] | (CORRECTED.get(name, {}) if release == "0.1.0" else {})
     return seen | {key: pytest.approx(value, rel=1e-3, abs=1e-4) for key, value in seen.items() if type(value) is float}
 
 
 @pytest.mark.parametrize("way", COPIES)
-@pytest.mark.parametrize("name", PICKLES)
-def test_a_pickle_opens_and_behaves_as_it_did(name, way):
-    sample = COPIES[way](pickle.loads(PICKLES[name]))
-    assert samples.behaviour(name.partition("/")[0], sample, "run") == as_in_the_release(name)
+@pytest.mark.parametrize(("release", "name"), PICKLES)
+def test_a_pickle_opens_and_behaves_as_it_did(release, name, way):
+    sample = COPIES[way](pickle.loads(PICKLES[release, name]))
+    assert samples.behaviour(name.partition("/")[0], sample, "run") == as_in_the_release(release, name)
+
+
+def test_a_pickled_class_or_function_is_todays():
+    stored = pickle.loads((FIXTURES / "0.2.0" / "public-names.pickle").read_bytes())
+    assert stored.items() <= samples_0_2.public_names().items()
 
 
 @pytest.mark.parametrize("build", samples.KINDS, ids=lambda build: build.__name__)
 def test_the_same_source_builds_what_behaves_as_it_did(build):
     for number, (name, sample) in enumerate(build().items()):
         seen = samples.behaviour(build.__name__, copy.deepcopy(sample), f"run{number}")
-        assert seen == as_in_the_release(f"{build.__name__}/{name}"), name
+        assert seen == as_in_the_release("0.1.0", f"{build.__name__}/{name}"), name
 
 
-@pytest.mark.parametrize("name", ["transformers_and_conditions/one", "hooks/saving_hook", "values/History"])
-def test_a_pickle_opens_in_a_process_that_has_imported_nothing(name):
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize(
+    "name", ["transformers_and_conditions/one", "hooks/saving_hook", "values/History", "values/Mean"]
+)
+def test_a_pickle_opens_in_a_process_that_has_imported_nothing(name, release):
+    data = PICKLES[release, name]
     script = "import pickle, sys; print(repr(pickle.load(sys.stdin.buffer)))"
-    result = subprocess.run([sys.executable, "-c", script], input=PICKLES[name], capture_output=True, check=True)
-    assert result.stdout.decode().strip("\n") == repr(pickle.loads(PICKLES[name]))
+    result = subprocess.run([sys.executable, "-c", script], input=data, capture_output=True, check=True)
+    assert result.stdout.decode().strip("\n") == repr(pickle.loads(data))
 
 
-def test_a_mid_epoch_checkpoint_with_every_stateful_hook_resumes():
+def test_a_checkpoint_from_the_top_of_a_pass_resumes():
+    resumed = samples_0_2.own_loop("steps", "run", resume=FIXTURES / "0.2.0" / "top-of-a-pass.pt")
+    assert resumed == as_in_the_release("0.2.0", "top-of-a-pass")
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_mid_epoch_checkpoint_with_every_stateful_hook_resumes(release):
     fitted, fit = samples.with_every_stateful_hook("run")
-    history = fit(resume=FIXTURES / "mid-epoch.pt")
-    assert samples.flat(samples.outcome_of(history, fitted.model)) == as_in_the_release("mid-epoch")
+    history = fit(resume=FIXTURES / release / "mid-epoch.pt")
+    assert samples.flat(samples.outcome_of(history, fitted.model)) == as_in_the_release(release, "mid-epoch")
     assert hl.History.load("run/logs/rows.csv").rows == history.rows
 
 
@@ -116,14 +135,15 @@ def in_version_2(keys):
 def test_a_checkpoint_is_written_with_the_keys_of_version_2():
     samples.with_every_stateful_hook("run")[1]()
     written = torch.load(next(Path("run").glob("mid-*")))
-    keys = samples.keys_of(torch.load(FIXTURES / "mid-epoch.pt"))
+    keys = samples.keys_of(torch.load(FIXTURES / "0.1.0" / "mid-epoch.pt"))
     keys = [key for key in keys if not re.match(r"/hooks/.*/0\.bias", key)]  # which is frozen
     assert samples.keys_of(written) == in_version_2([*keys, *ONLY_IN_OUR_OWN])
 
 
+@pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize("name", HOSTS)
-def test_the_hooks_state_in_a_hosts_checkpoint_resumes(name):
-    shutil.copytree(FIXTURES / name, "run")
+def test_the_hooks_state_in_a_hosts_checkpoint_resumes(name, release):
+    shutil.copytree(FIXTURES / release / name, "run")
     resumed = samples.host_job("run", 9, resume=True)
     unbroken = samples.host_job("unbroken", 9)
     history = getattr(hosts, name)(resumed)
@@ -137,7 +157,9 @@ def test_the_hooks_state_in_a_hosts_checkpoint_resumes(name):
 @pytest.mark.parametrize("name", HOSTS)
 def test_a_hosts_checkpoint_is_written_with_the_keys_of_version_2(name):
     getattr(hosts, name)(samples.host_job("run", 3))
-    assert samples.keys_of(HOSTS[name](Path("run"))) == in_version_2(samples.keys_of(HOSTS[name](FIXTURES / name)))
+    assert samples.keys_of(HOSTS[name](Path("run"))) == in_version_2(
+        samples.keys_of(HOSTS[name](FIXTURES / "0.1.0" / name))
+    )
 
 
 @pytest.mark.parametrize(
@@ -148,8 +170,9 @@ def test_a_hosts_checkpoint_is_written_with_the_keys_of_version_2(name):
         ("in_ignite/checkpoint_6.pt", "w"),
     ],
 )
-def test_the_average_in_a_hosts_checkpoint_opens(path, key):
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_average_in_a_hosts_checkpoint_opens(path, key, release):
     job = samples.host_job("run", 3)
     hosts.in_trainer(job)
     expected = job.hooks[0].averaged_model().w.item()
-    assert hl.load_weights(FIXTURES / path, averaged=True)[key].item() == pytest.approx(expected)
+    assert hl.load_weights(FIXTURES / release / path, averaged=True)[key].item() == pytest.approx(expected)

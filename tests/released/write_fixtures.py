@@ -1,7 +1,7 @@
 """Write a release's fixtures, with that release's code and nothing of today's:
 
 git archive RELEASE hooklib | tar -x -C FOLDER
-PYTHONPATH=FOLDER:tests:tests/adapters python tests/released/write_fixtures.py
+KERAS_BACKEND=torch PYTHONPATH=FOLDER:tests:tests/adapters python tests/released/write_fixtures.py
 """
 
 import contextlib
@@ -14,6 +14,7 @@ from pathlib import Path
 
 import hosts
 import samples
+import samples_0_2
 import torch
 
 import hooklib as hl
@@ -28,7 +29,7 @@ HOST_FILES = {
 def write_pickles(target):
     seen = {}
     with zipfile.ZipFile(target / "pickles.zip", "w", zipfile.ZIP_DEFLATED) as archive:
-        for build in samples.KINDS:
+        for build in [*samples.KINDS, *samples_0_2.KINDS]:
             for name, sample in build().items():
                 key = f"{build.__name__}/{name}"
                 data = pickle.dumps(sample)
@@ -42,6 +43,13 @@ def write_checkpoint(target):
     history = fit()
     shutil.copy(next(Path("whole").glob("mid-*")), target / "mid-epoch.pt")
     return {"mid-epoch": samples.flat(samples.outcome_of(history, fitted.model))}
+
+
+def write_own_loops(target):
+    (target / "public-names.pickle").write_bytes(pickle.dumps(samples_0_2.public_names()))
+    samples_0_2.own_loop("steps", "steps", fails_at=4)
+    shutil.copy(max(Path("steps").glob("best-*")), target / "top-of-a-pass.pt")
+    return {"top-of-a-pass": samples_0_2.own_loop("steps", "unbroken steps")}
 
 
 def write_hosts_checkpoints(target):
@@ -63,7 +71,7 @@ if __name__ == "__main__":
     target.mkdir()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        seen = write_pickles(target) | write_checkpoint(target)
+        seen = write_pickles(target) | write_checkpoint(target) | write_own_loops(target)
         write_hosts_checkpoints(target)
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in seen.items()]
     (target / "behaviour.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
