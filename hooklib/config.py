@@ -31,9 +31,6 @@ _BUILT_IN = """
     call_every when after until once on priority runs_after named rank_zero_only catch capture
     plateau improved all_of any_of trailing_mean moving_average get_last
     Constant Cosine Exponential Polynomial Step warmup rescale restart_at
-""".split()  # noqa: SIM905
-# Newer than 0.1.0, so a type that a user registers under such a name wins:
-_NEWER = """
     evaluating set_lr measure GradNorm Throughput PeakMemory above below not share_of_remaining then vary
     SaveBest Recover snapshot rollback spike behind merge
 """.split()  # noqa: SIM905
@@ -49,7 +46,7 @@ _registered: dict[str, Callable[..., Any]] = {}
 
 
 def register_type(name: str, factory: F) -> F:
-    """Let configs say `{"type": name, ...}` for `factory(...)`. Registering a name again replaces it.
+    """Let configs say `{"type": name, ...}` for `factory(...)`. It replaces any type of that name, a built-in too.
 
     Args:
         name: What configs will call the type.
@@ -61,8 +58,6 @@ def register_type(name: str, factory: F) -> F:
     """
     if not isinstance(name, str):
         raise TypeError(f"register_type takes the name first, as in register_type('Name', factory), not {name!r}.")
-    if name in _BUILT_IN:
-        raise ValueError(f"{name!r} is a built-in type. Choose another name.")
     checks.function("register_type's factory", factory)
     _registered[name] = factory
     return factory
@@ -119,7 +114,7 @@ def _with_functions(item: Mapping[str, Any]) -> dict[str, Any]:
 
     def function(value: Any) -> Any:
         if isinstance(value, Mapping) and "type" not in value:
-            return {name: function(one) for name, one in value.items()}
+            return {name: function(item) for name, item in value.items()}
         if isinstance(value, Mapping) and value.keys() == {"type"} and value["type"] in _registered:
             factory = _registered[value["type"]]
             return value if isinstance(factory, type) or signatures.accepts(factory, 0) else factory
@@ -133,10 +128,11 @@ def _make(item: dict[str, Any]) -> Any:
     name = item.pop("type")
     pipe = item.pop("pipe", [])
     rank = item.pop("priority", None)
-    if not isinstance(name, str) or name not in (*_registered, *_BUILT_IN, *_NEWER):
-        raise ValueError(f"there is no type {name!r}. {suggest(name, [*_registered, *_BUILT_IN, *_NEWER])}")
+    if not isinstance(name, str) or name not in (*_registered, *_BUILT_IN):
+        raise ValueError(f"there is no type {name!r}. {suggest(name, [*_registered, *_BUILT_IN])}")
     factory = _registered.get(name) or (negation if name == "not" else pkgutil.resolve_name(f"hooklib:{name}"))
-    result = _call(name, (lambda: factory) if name in _AS_THEY_ARE else factory, item)
+    is_no_factory = name in _AS_THEY_ARE and name not in _registered
+    result = _call(name, (lambda: factory) if is_no_factory else factory, item)
     for transformer in pipe if isinstance(pipe, list) else [pipe]:
         if not callable(transformer):
             raise TypeError(f"each step of a pipe needs a 'type', as in {{'type': 'once'}}, not {transformer!r}.")
@@ -147,7 +143,7 @@ def _make(item: dict[str, Any]) -> Any:
 def _call(name: str, factory: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     """A `*parameter` is given as a list under its own name."""
     parameters: dict[str, object] = {key: value.kind for key, value in signature(factory).parameters.items()}
-    if name in _CONDITIONS:
+    if name in _CONDITIONS and name not in _registered:
         del parameters["options"]
         parameters |= dict.fromkeys(MonitorOptions.__annotations__, Parameter.KEYWORD_ONLY)
     for key in arguments:

@@ -1,4 +1,4 @@
-"""Opening the pickles of 0.1.0, which name modules and classes that have since moved or gone.
+"""Opening the pickles of earlier releases, which name modules and classes that have since moved or gone.
 
 `install` makes each such module importable, with the names that pickles ask it for. Nothing else uses them.
 """
@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-import pkgutil
 import sys
 from collections.abc import Collection, Iterator
 from types import ModuleType
@@ -16,11 +15,12 @@ from typing import Any
 from hooklib.core.events import TrainingEvent
 from hooklib.core.hooks import pickling
 from hooklib.core.hooks.builders import transformer
-from hooklib.core.hooks.hook import DirectiveHook, Methods, TrainerHook, Transformer, handlers
+from hooklib.core.hooks.handlers import handlers
+from hooklib.core.hooks.hook import DirectiveHook, Methods, TrainerHook, Transformer
 from hooklib.core.hooks.pipe import Stage
 from hooklib.core.hooks.state import StateTree
 from hooklib.core.metrics import ExpectedMetrics
-from hooklib.core.transformers import conditions, gates, payload, periodic, routing, wrapping
+from hooklib.core.transformers import conditions, gates, payload, periodic, routing
 
 _LayerStates = list[dict[str, Any]]  # of each layer of a pipe, from the outside in
 
@@ -70,7 +70,7 @@ def _routed(**options: Any) -> Transformer:
 
 
 def _catch(types: tuple[type[BaseException], ...]) -> Transformer:
-    return wrapping.catch() if types == (Exception,) else wrapping.catch(*types)
+    return routing.catch() if types == (Exception,) else routing.catch(*types)
 
 
 def _rebuild(stage: Stage, wrapped: TrainerHook, states: _LayerStates) -> TrainerHook:
@@ -93,7 +93,7 @@ def _gate_trees(hook: TrainerHook) -> Iterator[StateTree]:
             yield from (StateTree(gate.state) for gate in reversed(handler.gates))
 
 
-# By old module, the names that were private. The public ones are still found under their names.
+# By module of 0.1.0, the names that were private. The public ones are still found under their names.
 _PRIVATE: dict[str, dict[str, Any]] = {
     "core.chains": {"_handlers_group": Methods, "_rebuild_group": _rebuild_group},
     "core.composition": {"_Applying": transformer},
@@ -121,7 +121,7 @@ _PRIVATE: dict[str, dict[str, Any]] = {
         "Routed": _routed,
         "_Catch": _catch,
         "_Named": routing.named,
-        "_RankZero": wrapping.rank_zero_only,
+        "_RankZero": routing.rank_zero_only,
     },
     "monitors.conditions": {"_Combined": conditions.Combined},
     "run.agreement": {},
@@ -130,21 +130,43 @@ _PRIVATE: dict[str, dict[str, Any]] = {
 }
 
 
+# By module of 0.2.0 that is gone, where its names are now.
+_MOVED = {
+    "backend.foreach": "backend.gradients",
+    "backend.loaders": "backend.data.loaders",
+    "backend.moving": "backend.devices",
+    "backend.schedule_free": "backend.optimizers",
+    "core.transformers.counting": "core.transformers.gates",
+    "core.transformers.wrapping": "core.transformers.routing",
+    "run.state.means": "core.metrics",
+    "train.scoring.whole": "train.scores",
+}
+
+
 def install(public_names: Collection[str]) -> None:
     for path, private in _PRIVATE.items():
         name = f"hooklib.{path}"
-        if importlib.util.find_spec(name):
-            module = importlib.import_module(name)
-        else:
-            module = sys.modules[name] = ModuleType(name)
+        module = importlib.import_module(name) if importlib.util.find_spec(name) else _stand_in(name)
         vars(module)["__getattr__"] = functools.partial(_find, private, public_names)
+    for old, new in _MOVED.items():
+        vars(_stand_in(f"hooklib.{old}"))["__getattr__"] = functools.partial(_find_in, f"hooklib.{new}")
+
+
+def _stand_in(name: str) -> ModuleType:
+    return sys.modules.setdefault(name, ModuleType(name))
 
 
 def _find(private: dict[str, Any], public_names: Collection[str], name: str) -> Any:
     if name in private:
         return private[name]
     if name == "Timing":
-        return pkgutil.resolve_name("hooklib.run.history.history:Timing")  # which is loaded on first use
+        return _find_in("hooklib.run.history.history", name)
     if name in public_names:
-        return pkgutil.resolve_name(f"hooklib:{name}")
+        return _find_in("hooklib", name)
     raise AttributeError(name)
+
+
+def _find_in(module: str, name: str) -> Any:
+    if name.startswith("__"):  # tools that look at every module must not make it import torch
+        raise AttributeError(name)
+    return getattr(importlib.import_module(module), name)

@@ -8,13 +8,13 @@ They see through `torch.compile`, DDP and `fully_shard`.
 False
 """
 
-from hooklib.backend.foreach import foreach_groups
-from hooklib.backend.gradients import drop_gradients, gradients_of, multiply, parameters_of, total_norm
-from hooklib.backend.loaders import side_pass
-from hooklib.backend.moving import mover
+from hooklib.backend.data.loaders import side_pass
+from hooklib.backend.devices import mover
+from hooklib.backend.gradients import drop_gradients, foreach_groups, gradients_of, multiply, parameters_of, total_norm
+from hooklib.backend.optimizers import evaluation_weights, is_schedule_free
 from hooklib.backend.randomness import preserved_randomness
-from hooklib.backend.schedule_free import evaluation_weights, is_schedule_free
 from hooklib.backend.trees import tree_leaves, tree_map
+from hooklib.backend.weights import WeightsCopy as WeightsCopy  # for the built-in hooks, and not yet a promise
 from hooklib.backend.weights import assign, copy_weights, preserved_modes, preserved_values, set_weights, sharded_like
 from hooklib.backend.wrappers import (
     bare_model,

@@ -57,9 +57,11 @@ def test_a_bad_item_is_named(item, problem):
         hl.from_config([{"type": "stop"}, item])
 
 
-def test_a_built_in_name_cannot_be_taken():
-    with pytest.raises(ValueError, match="built-in"):
-        hl.register_type("EMA", dict)
+@pytest.mark.parametrize("name", ["EMA", "set_lr", "plateau", "saving_hook"])
+def test_a_users_type_wins_over_a_built_in(name, monkeypatch):
+    monkeypatch.setattr("hooklib.config._registered", {})
+    hl.register_type(name, lambda: hl.stop("mine"))
+    assert repr(hl.from_config([{"type": name}])) == "[stop('mine')]"
 
 
 def test_directives_merge_into_one_hook():

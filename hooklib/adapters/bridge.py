@@ -7,23 +7,21 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from attrs import evolve
-
-from hooklib.adapters.host import Host, Rate, RateHolder, as_the_run_sees_it
-from hooklib.backend.checkpoints.packing import unpacked
-from hooklib.backend.ranks import current_ranks
+from hooklib.adapters.host import Host, Rate, RateHolder
+from hooklib.backend.checkpoints.storable import unpacked
+from hooklib.backend.ranks import current_ranks, reduce_means
 from hooklib.core import checks
 from hooklib.core.errors import warn
 from hooklib.core.events import BatchCompleted, OptimizerStepCompleted
 from hooklib.core.hooks.hook import HookLike
 from hooklib.core.metric_names import is_bookkeeping
-from hooklib.core.metrics import ExpectedMetrics
+from hooklib.core.metrics import ExpectedMetrics, Mean
 from hooklib.core.registry import as_registry
+from hooklib.run.host import NO_WAY, without
 from hooklib.run.lifecycle import Lifecycle
-from hooklib.run.rates.optimizers import Optimizers
+from hooklib.run.optimizers import Optimizers
 from hooklib.run.run import Run
-from hooklib.run.saving.saver import Saver
-from hooklib.run.state.means import Mean, reduce_means
+from hooklib.run.saving.checkpoints import Saver
 
 __all__ = ["Bridge", "HasRun", "Saver"]
 
@@ -90,17 +88,21 @@ class Bridge:
         scaler: Any = None,
         writes_lr: bool = False,
     ) -> None:
-        seen = as_the_run_sees_it(host, optimizer, can_save=saver is not None)
+        if saver is None:
+            host = without(host, dict.fromkeys(["save_tags", "save_best"], NO_WAY))
         self._holder = None
         if isinstance(optimizer, Rate):
             writes_lr = writes_lr or optimizer.set is None
             optimizer = self._holder = RateHolder(optimizer, OptimizerStepCompleted in host.sends)
-        optimizers = Optimizers(optimizer, scheduler, schedule_unit, hosted=True, foreign=foreign, writes_lr=writes_lr)
-        self._run = Lifecycle(hooks, seen, optimizers, current_ranks(), model=model, scaler=scaler, saver=saver)
+            host = without(host, self._holder.lacks)
+        optimizers = Optimizers(
+            optimizer, scheduler, schedule_unit, hosted=True, with_own_scheduler=foreign, writes_lr=writes_lr
+        )
+        self._run = Lifecycle(hooks, host, optimizers, current_ranks(), model=model, scaler=scaler, saver=saver)
         self._updates = self._run.updates(list(optimizers)) if self._holder else None
         self._is_blocked = False
-        self._run.sender.expect(ExpectedMetrics(awaits_validation=validates))
-        self._position = self._run.state.position
+        self._run.expect(ExpectedMetrics(awaits_validation=validates))
+        self._position = self._run.position
         self._validates = validates
         self._held: dict[str, float] = {}
         self._validated: dict[str, list[int]] = {}  # by metric, the epoch and the host's step of its last value
@@ -126,12 +128,12 @@ class Bridge:
     @property
     def should_stop(self) -> bool:
         """Whether a hook has said stop."""
-        return self._run.state.stopped
+        return self._run.stopped
 
     @property
     def should_end_epoch(self) -> bool:
         """Whether a hook has asked to leave out the rest of the epoch."""
-        return self._run.state.orders.end_epoch
+        return self._run.pending.end_epoch
 
     @property
     def batches(self) -> int:
@@ -162,11 +164,11 @@ class Bridge:
             warn(f"The run has stopped, so there is nothing to resume: {self.run.history.stop_reason}")
         try:
             for rates in self._run.optimizers:
-                rates.take_back(applied=False)  # what an earlier `finish` has left
+                rates.undo_cuts(applied=False)  # what an earlier `finish` has left
             self._run.begin(hook_steps=self._holder is None, **access)
             if will_save:
-                self._run.checkpoints.check_can_save(whole=False)
-            self._run.settle()
+                self._run.check_can_save(whole=False)
+            self._run.run_pending()
         except BaseException as error:
             self.fail(error)
             raise
@@ -198,7 +200,7 @@ class Bridge:
         if self._holder and self._updates:
             self._holder.pull()
             for rates in self._run.optimizers:
-                rates.lend()
+                rates.apply_cuts()
             self._holder.push(0.0 if self._is_blocked else None)
 
     def complete_updates(self, count: int = 1) -> None:
@@ -207,13 +209,13 @@ class Bridge:
             for _ in range(0 if self._is_blocked else count):
                 self._updates.complete(self._updates.prepare())
             for rates in self._run.optimizers:
-                rates.take_back(applied=False)
+                rates.undo_cuts(applied=False)
             self._holder.push()
 
     @_with_the_rate
     def complete_batch(self, loss: Any, weight: Any = None) -> None:
         """A training batch is done. Its `loss` and its `weight` are None if the host does not tell."""
-        if self._run.sender.wants[BatchCompleted]:
+        if self._run.wants[BatchCompleted]:
             self._run.sender.send(BatchCompleted, loss=loss, weight=weight)
 
     def block_steps(self) -> None:
@@ -224,7 +226,7 @@ class Bridge:
     @_with_the_rate
     def settle(self) -> None:
         """A point between updates, at which the host can save."""
-        self._run.settle()
+        self._run.run_pending()
 
     @_with_the_rate
     def end_epoch(self) -> None:
@@ -233,7 +235,7 @@ class Bridge:
         if self.in_epoch:
             self.add_row(mid_epoch=False)
             self._run.end_epoch()
-            self._run.rollbacks.carry_out()
+            self._run.roll_back()
 
     @_with_the_rate
     def finish(self) -> None:
@@ -242,9 +244,9 @@ class Bridge:
         with run.finishing():
             if run.is_running:
                 self.end_epoch()
-                if not run.roster.metrics_are_known and self._position.epoch and not self.should_stop:
-                    run.roster.check_metrics()
-                run.settle()
+                if not run.hooks.metrics_are_known and self._position.epoch and not self.should_stop:
+                    run.check_metrics()
+                run.run_pending()
         for rates in run.optimizers:
             rates.leave_real()
 
@@ -264,13 +266,12 @@ class Bridge:
 
     def open_validation(self) -> None:
         """A validation starts, so `EMA` and other `around("validation")` hooks go to work."""
-        if self.is_training and not self._run.sender.is_open("validation"):
-            self._run.need_weights()
-            self._run.sender.open_scope("validation")
+        if self.is_training:
+            self._run.open_validation()
 
     def leave_validation(self) -> None:
         """It is over, and its values are still to come."""
-        self._run.sender.close_validation()
+        self._run.close_validation()
 
     def close_validation(self, values: Mapping[str, Any], step: int) -> bool:
         """It is over. Hold those `values` that are new at the host's `step`, and return whether there were any."""
@@ -302,21 +303,14 @@ class Bridge:
         run = self._run
         values = reduce_means(run.ranks, {name: Mean(value) for name, value in self._held.items()})
         self._held = {}
-        if not values:
-            return
-        all_known = names_complete and (bool(self._validated) or not self._validates)
-        is_first_full_row = all_known and not run.roster.metrics_are_known
-        if is_first_full_row:
-            run.sender.expect(evolve(run.state.metrics.expected, awaits_validation=False))
-        run.report(values, mid_epoch)
-        if is_first_full_row:
-            run.roster.check_metrics()
+        if values:
+            run.report(values, mid_epoch, names_complete and (bool(self._validated) or not self._validates))
 
     # The host's checkpoints
 
     def warn_if_averaging(self, chooser: str) -> None:
         """Call this at a validation by which the host's `chooser` picks its best checkpoint."""
-        if self._run.sender.access.averaged_weights and not self._has_warned_of_the_average:
+        if self._run.access.averaged_weights and not self._has_warned_of_the_average:
             self._has_warned_of_the_average = True
             warn(
                 f"{chooser} picks a checkpoint by the score of the averaged weights, but {self._run.sender.host.name} "
@@ -333,8 +327,8 @@ class Bridge:
         """The state of the hooks and their run, for the host's checkpoint. It loads with `weights_only=True`."""
         from hooklib.backend.checkpoints.storable import storable
 
-        own = {"held": dict(self._held), "validated": dict(self._validated)}
-        state: dict[str, Any] = storable(self._run.snapshots.own() | own)
+        of_the_bridge = {"held": dict(self._held), "validated": dict(self._validated)}
+        state: dict[str, Any] = storable(self._run.serializer.own() | of_the_bridge)
         return state
 
     @_with_the_rate

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from hooklib.adapters import Bridge, Host, Saver
 from hooklib.core.errors import require, warn
 from hooklib.core.events import BatchCompleted, ValidationCompleted
 from hooklib.core.metric_names import VALIDATION_PREFIXES
+from hooklib.core.metrics import RunningSum
 from hooklib.run.run import Run
 
 __all__ = ["attach_engine"]
@@ -106,9 +106,10 @@ class _Saver(Saver):
         """Beside the handler's own files, which it rotates."""
         objects = {"trainer": self._trainer} | dict(self._checkpoint.to_save)
         bare = {
-            name: tensors.bare_model(one) if isinstance(one, torch.nn.Module) else one for name, one in objects.items()
+            name: tensors.bare_model(value) if isinstance(value, torch.nn.Module) else value
+            for name, value in objects.items()
         }
-        self._checkpoint.save_handler({name: one.state_dict() for name, one in bare.items()}, Path(str(path)).name)
+        self._checkpoint.save_handler({name: value.state_dict() for name, value in bare.items()}, Path(str(path)).name)
 
     def remove(self, path: Path | str) -> None:
         Path(path).unlink(missing_ok=True)
@@ -120,8 +121,7 @@ class _Link:
     def __init__(self, bridge: Bridge, trainer: Any, evaluator: Any) -> None:
         self.bridge = bridge
         self._trainer = trainer
-        self._total: Any = 0.0
-        self._count = 0
+        self._losses = RunningSum()
         self._rollbacks = 0
         handlers = [
             (trainer, _Events.STARTED, self._begin),
@@ -163,10 +163,7 @@ class _Link:
         loss: Any = output.get("loss") if isinstance(output, Mapping) else output
         if isinstance(loss, float) or getattr(loss, "ndim", None) == 0:
             loss = loss.detach().clone() if isinstance(loss, Tensor) else loss
-            self._total = self._total + (
-                loss.to(torch.float32 if loss.is_mps else torch.float64) if isinstance(loss, Tensor) else float(loss)
-            )
-            self._count += 1
+            self._losses.add(loss if isinstance(loss, Tensor) else float(loss))
         else:
             loss = None
         self.bridge.complete_batch(loss)
@@ -191,17 +188,15 @@ class _Link:
         self._steer()
 
     def _drop_losses_that_were_rolled_back(self) -> None:
-        if self._rollbacks != self.bridge.rollbacks and not math.isfinite(self._total):
-            self._total = 0.0
-            self._count = 0
+        if self._rollbacks != self.bridge.rollbacks and not self._losses.is_finite():
+            self._losses = RunningSum()
         self._rollbacks = self.bridge.rollbacks
 
     def _hold_training_values(self) -> None:
         self._drop_losses_that_were_rolled_back()
-        if self._count:
-            self.bridge.hold({"loss": self._total / self._count})
-        self._total = 0.0
-        self._count = 0
+        if self._losses.count:
+            self.bridge.hold({"loss": self._losses.mean().value})
+        self._losses = RunningSum()
 
     def _is_mid_epoch(self) -> bool:
         state = self._trainer.state

@@ -61,7 +61,9 @@ class HooksCallback(HasRun, _keras.callbacks.Callback):  # type: ignore[name-def
                 loaded = self.state_dict()
         schedulers = (_keras.callbacks.LearningRateScheduler, _keras.callbacks.ReduceLROnPlateau)
         self._iterations = int(self.model.optimizer.iterations)
-        writes_lr = self._writes_lr or any(isinstance(one, schedulers) for one in given["callbacks"].callbacks)
+        writes_lr = self._writes_lr or any(
+            isinstance(callback, schedulers) for callback in given["callbacks"].callbacks
+        )
         self._latest = Bridge(
             self.hooks,
             HOST,

@@ -203,7 +203,7 @@ class _Saver(Saver):
         self._trainer = trainer
         self._keep_last = keep_last
         self._goes_on = goes_on
-        self._names: dict[str, list[str]] = {}  # by tag, the oldest first
+        self._names: dict[str, list[str]] = {}  # by tag, the newest first
 
     def next_path(self, tag: str | None, epoch: int, step: int) -> Path | str:
         return self.path_of(f"{tag or _DEFAULT_TAG}-epoch{epoch}-step{step}.ckpt")
@@ -218,9 +218,9 @@ class _Saver(Saver):
         tag = tag or _DEFAULT_TAG
         newest = Path(str(path)).name
         earlier = self._names.get(tag) or (self._found(tag) if self._goes_on else [])
-        names = self._names[tag] = [*(name for name in earlier if name != newest and name not in spared), newest]
-        while self._keep_last and len(names) > self._keep_last:
-            self.remove(self.path_of(names.pop(0)))
+        names = [newest, *(name for name in earlier if name != newest and name not in spared)]
+        self._keep_only(self._keep_last, names)
+        self._names[tag] = names[: self._keep_last]
 
     def _folder(self) -> str:
         trainer = self._trainer
@@ -234,7 +234,8 @@ class _Saver(Saver):
         files, folder = require("fsspec", "fsspec", "Lightning").core.url_to_fs(self._folder())
         paths = files.ls(folder, detail=False) if files.isdir(folder) else []
         matches = [re.fullmatch(rf"{re.escape(tag)}-epoch(\d+)-step(\d+)\.ckpt", Path(path).name) for path in paths]
-        return [match[0] for match in sorted(filter(None, matches), key=lambda match: (int(match[2]), int(match[1])))]
+        found = sorted(filter(None, matches), key=lambda match: (int(match[2]), int(match[1])), reverse=True)
+        return [match[0] for match in found]
 
 
 def _optimizers(trainer: Any) -> dict[str, Any]:
@@ -244,10 +245,10 @@ def _optimizers(trainer: Any) -> dict[str, Any]:
     schedulers = {}
     foreign = []
     for name, optimizer in optimizers.items():
-        own = [config.scheduler for config in trainer.lr_scheduler_configs if config.scheduler.optimizer is optimizer]
-        if len(own) == 1 and not isinstance(own[0], ReduceLROnPlateau):
-            schedulers[name] = own[0]
-        elif own:
+        found = [config.scheduler for config in trainer.lr_scheduler_configs if config.scheduler.optimizer is optimizer]
+        if len(found) == 1 and not isinstance(found[0], ReduceLROnPlateau):
+            schedulers[name] = found[0]
+        elif found:
             foreign.append(name)
     return {"optimizer": optimizers, "scheduler": schedulers or None, "foreign": foreign}
 

@@ -55,11 +55,14 @@ class HooksCallback(HasRun, _skorch.callbacks.Callback):  # type: ignore[name-de
         callbacks = [callback for _, callback in net.callbacks_]
         self._latest = Bridge(
             self.hooks,
-            evolve(HOST, clips_first=any(isinstance(one, _skorch.callbacks.GradientNormClipping) for one in callbacks)),
+            evolve(
+                HOST,
+                clips_first=any(isinstance(callback, _skorch.callbacks.GradientNormClipping) for callback in callbacks),
+            ),
             validates=bool(net.train_split),
             model=net.module_,
             optimizer=net.optimizer_,
-            foreign=[""] if any(isinstance(one, _skorch.callbacks.LRScheduler) for one in callbacks) else [],
+            foreign=[""] if any(isinstance(callback, _skorch.callbacks.LRScheduler) for callback in callbacks) else [],
         )
         self._saved = None
         if saved and net.history:

@@ -177,10 +177,10 @@ class HooksCallback(HasRun, TrainerCallback):
 
     def _add_state(self, peft_model: Any, optimizer: Any, state: dict[str, Any]) -> None:
         """A group's extra entries come back with the Trainer's ordinary resume."""
-        own = self._bridge.state_dict()
+        of_the_hooks = self._bridge.state_dict()
         if peft_model is not None:
-            own["adapter"] = _adapter_weights(peft_model)
-        state["param_groups"][0][STATE_KEY] = own
+            of_the_hooks["adapter"] = _adapter_weights(peft_model)
+        state["param_groups"][0][STATE_KEY] = of_the_hooks
 
     def _let_go(self) -> None:
         """The Trainer tells its callbacks of no exception, so an earlier training may still be open."""

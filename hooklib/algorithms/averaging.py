@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.optim import swa_utils
 
 from hooklib import tensors
-from hooklib.algorithms.needs import need_model
 from hooklib.core import checks
 from hooklib.core.errors import warn
 from hooklib.core.events import (
@@ -75,7 +74,7 @@ class _Averaging(TrainerHook):
 
     @on(ModelReady, RunResumed)
     def _set_up(self, event: TrainingEvent) -> None:
-        self._model = need_model(self, event)
+        self._model = checks.has_a_model(self, event)
         self._access = event.access
         tensors.reshard(self._model)
         self._layout = None
@@ -135,10 +134,10 @@ class _Averaging(TrainerHook):
                     parameter.device, _precise(parameter.dtype), copy=True
                 )
         if new:
-            self._note_new(new)
+            self._add_new(new)
         return average
 
-    def _note_new(self, names: list[str]) -> None:
+    def _add_new(self, names: list[str]) -> None:
         """A moving average soon forgets how it started."""
 
     def _to_validate(self, event: TrainingEvent) -> dict[str, Tensor]:
@@ -297,7 +296,7 @@ class SWA(_Averaging):
             self._layout = None
             self._follow_the_model()
 
-    def _note_new(self, names: list[str]) -> None:
+    def _add_new(self, names: list[str]) -> None:
         warn(f"{', '.join(names[:3])} changed in mid-run, so {self!r} takes the present value for its earlier epochs.")
 
     @on(ModelReady)

@@ -9,7 +9,7 @@ from weakref import ref
 from torch import Tensor
 
 from hooklib import tensors
-from hooklib.algorithms.needs import need_model
+from hooklib.core import checks
 from hooklib.core.errors import suggest
 from hooklib.core.events import EpochStarted, ModelReady, RunResumed, TrainingEvent
 from hooklib.core.hooks.hook import TrainerHook
@@ -32,7 +32,7 @@ class _Switch(TrainerHook):
         return show_call(self.base_hook_name, *self.patterns)
 
     def _matching(self, event: TrainingEvent) -> dict[str, Tensor]:
-        named = tensors.named_parameters(need_model(self, event), aliases=True)
+        named = tensors.named_parameters(checks.has_a_model(self, event), aliases=True)
         matching = dict[str, Tensor]()
         for pattern in self.patterns:
             found = {n: p for n, p in named.items() if fnmatchcase(n, pattern) or n.startswith(f"{pattern}.")}
@@ -54,16 +54,16 @@ class _Freeze(_Switch):
         if isinstance(event, ModelReady):
             if event.epoch and any(history() is event.access.history for history in self._settled):
                 return  # the run goes on, and may have unfrozen these since
-            self._note_run(event)
+            self._remember_run(event)
         for parameter in self._matching(event).values():
             parameter.requires_grad_(False)
             parameter.grad = None
 
     @on(RunResumed)
     def _leave_it_to_the_checkpoint(self, event: RunResumed) -> None:
-        self._note_run(event)
+        self._remember_run(event)
 
-    def _note_run(self, event: TrainingEvent) -> None:
+    def _remember_run(self, event: TrainingEvent) -> None:
         if event.access.history is not None:
             alive = [history for history in self._settled if history() is not None]
             self._settled = (*alive, ref(event.access.history))

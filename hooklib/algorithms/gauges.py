@@ -40,7 +40,7 @@ class GradNorm(Hook):
 
     @priority(float("-inf"))
     @on(GradientsUnscaled, optional=True)
-    def _note(self, event: GradientsUnscaled) -> None:
+    def _keep_norm(self, event: GradientsUnscaled) -> None:
         if "grad_norm" not in event.access.host_reports:
             self._norms[id(event.optimizer)] = event.reduced_summary["grad_norm"]
 
@@ -79,11 +79,11 @@ class Throughput(Hook):
         self._samples = None
 
     @on(OptimizerStepCompleted, optional=True)
-    def _note_update(self, event: OptimizerStepCompleted) -> None:
+    def _time_update(self, event: OptimizerStepCompleted) -> None:
         self._last_update = event.access.step_clock()
 
     @on(BatchCompleted, optional=True)
-    def _note_batch(self, event: BatchCompleted) -> None:
+    def _count_samples(self, event: BatchCompleted) -> None:
         if event.weight is not None:
             self._samples = event.weight + (0 if self._samples is None else self._samples)
 

@@ -58,7 +58,7 @@ class SkipNonFinite(TrainerHook):
 
     @priority(float("inf"))
     @on(LossComputed, optional=True)
-    def _note_loss(self, event: LossComputed) -> None:
+    def _keep_loss(self, event: LossComputed) -> None:
         if event.access.scaler:
             self._losses = [*self._losses[-255:], event.loss.detach().clone()]
 

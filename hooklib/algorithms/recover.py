@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from hooklib import tensors
-from hooklib.algorithms.needs import need_model
 from hooklib.algorithms.spikes import Losses, mean_of_ranks, read, updates_of
 from hooklib.core import checks
 from hooklib.core.directives import TrainingDirective, merge, rollback, snapshot, stop
@@ -67,7 +66,7 @@ class Recover(TrainerHook):
 
     @on(ModelReady)
     def _trust_the_start(self, event: ModelReady) -> TrainingDirective | None:
-        need_model(self, event)
+        checks.has_a_model(self, event)
         if self._trusted is not None:
             return None
         self._trusted = _TAGS[0]
@@ -126,8 +125,11 @@ class Recover(TrainerHook):
             if sizes.get(name, 0) > _GROWTH * max(before, 1)
         ]
         everyone = event.access.gather((broken[:1], grown[:1]))
-        problems = [self._losses.problem(losses, is_whole), *(text for own in everyone for text in [*own[0], *own[1]])]
-        is_finite = all(map(math.isfinite, losses)) and not any(own[0] for own in everyone)
+        problems = [
+            self._losses.problem(losses, is_whole),
+            *(text for found in everyone for text in [*found[0], *found[1]]),
+        ]
+        is_finite = all(map(math.isfinite, losses)) and not any(found[0] for found in everyone)
         return next(filter(None, problems), None), is_finite
 
     def _take_a_snapshot(self, event: TrainingEvent) -> TrainingDirective:
@@ -179,13 +181,15 @@ def _tensors_of(event: TrainingEvent) -> dict[str, Tensor]:
     """All that training changes, each under the name that the journal would give it."""
     frozen = event.access.frozen.names(thorough=False)
     model = tensors.bare_model(event.model)
-    named = {f"the weight {name}": one for name, one in tensors.named_parameters(model).items() if name not in frozen}
-    named |= {f"the buffer {name}": one for name, one in model.named_buffers()}
+    named = {
+        f"the weight {name}": tensor for name, tensor in tensors.named_parameters(model).items() if name not in frozen
+    }
+    named |= {f"the buffer {name}": tensor for name, tensor in model.named_buffers()}
     for number, optimizer in enumerate(event.optimizers):
         for index, state in enumerate(getattr(optimizer, "state", {}).values()):
-            named |= {f"{key} {index} of optimizer {number}": one for key, one in state.items() if key != "step"}
-    local = {name: one.to_local() if hasattr(one, "to_local") else one for name, one in named.items()}
-    return {name: one for name, one in local.items() if _can_blow_up(one)}
+            named |= {f"{key} {index} of optimizer {number}": tensor for key, tensor in state.items() if key != "step"}
+    local = {name: tensor.to_local() if hasattr(tensor, "to_local") else tensor for name, tensor in named.items()}
+    return {name: tensor for name, tensor in local.items() if _can_blow_up(tensor)}
 
 
 def _can_blow_up(value: Any) -> bool:
@@ -198,8 +202,8 @@ def _can_blow_up(value: Any) -> bool:
 def _largest(named: Mapping[str, Tensor]) -> list[Tensor]:
     sizes: dict[int, Tensor] = {}
     for (alike,) in tensors.foreach_groups(named.values()):
-        own = [tensor.abs().amax() for tensor in alike] if alike[0].is_cpu else torch._foreach_norm(alike, math.inf)
-        sizes |= zip(map(id, alike), own, strict=True)
+        largest = [tensor.abs().amax() for tensor in alike] if alike[0].is_cpu else torch._foreach_norm(alike, math.inf)
+        sizes |= zip(map(id, alike), largest, strict=True)
     return [sizes[id(tensor)] for tensor in named.values()]
 
 

@@ -8,11 +8,13 @@ from typing import Any
 
 from attrs import define
 
+from hooklib.backend import trees
 from hooklib.backend.wrappers import is_module, is_sharded, named_parameters, reshard
 from hooklib.core.errors import warn
 
 _SPARE_BYTES = 32 * 2**20  # the smallest are copied up to this, so that they lose nothing if they change unannounced
 _PROBES = 3  # in how many of the first updates the values themselves are looked at
+_WIDTH = 4096  # of the table of words whose rows and columns are summed
 
 
 @define(eq=False)
@@ -35,7 +37,7 @@ class Frozen:
         self._ever: frozenset[str] | None = None  # the names at the start
         self._originals: dict[str, Any] = {}
         self._probes = _PROBES
-        self._is_settled = False
+        self._is_unchanging = False
 
     def names(self, *, thorough: bool = True) -> frozenset[str]:
         """Those that are still unchanged. Unless it is `thorough`, it reads no values but in the first few calls."""
@@ -44,7 +46,7 @@ class Frozen:
             self._probes -= not thorough
             self._compare()
         else:
-            self.glance()
+            self.quick_check()
         return self._names
 
     def original(self, name: str) -> Any:
@@ -70,24 +72,26 @@ class Frozen:
 
     def begin(self) -> None:
         if self._ever is None:
-            self._take({name: None for name, one in self._candidates().items() if not one.requires_grad})
+            self._take({name: None for name, parameter in self._candidates().items() if not parameter.requires_grad})
 
-    def glance(self) -> None:
+    def quick_check(self) -> None:
         """Before an update, so that a parameter which has been unfrozen is copied while it has its value."""
-        suspects = [one for one in self._entries if one.parameter.requires_grad or _stamp(one.parameter) != one.stamp]
+        suspects = [
+            entry for entry in self._entries if entry.parameter.requires_grad or _stamp(entry.parameter) != entry.stamp
+        ]
         if suspects:
             self._drop([entry for entry in suspects if self._has_left(entry)])
 
     @contextmanager
-    def settled(self) -> Iterator[None]:
+    def unchanging(self) -> Iterator[None]:
         """A context in which nothing changes, so that one look serves all who ask."""
-        was_settled = self._is_settled
+        was_unchanging = self._is_unchanging
         self._compare()
-        self._is_settled = True
+        self._is_unchanging = True
         try:
             yield
         finally:
-            self._is_settled = was_settled
+            self._is_unchanging = was_unchanging
 
     def as_built(self) -> set[str]:
         return {name for entry in self._entries if entry.is_as_built for name in entry.names}
@@ -97,8 +101,12 @@ class Frozen:
 
     def differing(self, saved: Mapping[str, str]) -> list[str]:
         """The names under which the model has not the value of this checksum."""
-        own = self._candidates() if saved else {}
-        return [name for name, checksum in saved.items() if name not in own or _checksum(own[name]) != checksum]
+        parameters = self._candidates() if saved else {}
+        return [
+            name
+            for name, checksum in saved.items()
+            if name not in parameters or _checksum(parameters[name]) != checksum
+        ]
 
     def load_state_dict(self, saved: Mapping[str, str] | None, not_as_built: list[str]) -> None:
         """After the weights have been loaded. Format version 1 has None."""
@@ -116,19 +124,24 @@ class Frozen:
     def _candidates(self) -> dict[str, Any]:
         if not is_module(self._model):
             return {}
-        from hooklib.backend.checksums import has_a_checksum
 
         reshard(self._model)
-        return {name: one for name, one in named_parameters(self._model, aliases=True).items() if has_a_checksum(one)}
+        return {
+            name: parameter
+            for name, parameter in named_parameters(self._model, aliases=True).items()
+            if _has_a_checksum(parameter)
+        }
 
     def _take(self, checksums: Mapping[str, str | None]) -> None:
-        own = self._candidates() if checksums else {}
+        parameters = self._candidates() if checksums else {}
         entries: dict[int, _Entry] = {}
-        for name in filter(own.__contains__, checksums):
-            if id(own[name]) not in entries:
-                entries[id(own[name])] = _Entry(own[name], [], _checksum(own[name]), _stamp(own[name]))
-            entries[id(own[name])].names.append(name)
-        self._entries = [one for one in entries.values() if checksums[one.names[0]] in (None, one.checksum)]
+        for name in filter(parameters.__contains__, checksums):
+            if id(parameters[name]) not in entries:
+                entries[id(parameters[name])] = _Entry(
+                    parameters[name], [], _checksum(parameters[name]), _stamp(parameters[name])
+                )
+            entries[id(parameters[name])].names.append(name)
+        self._entries = [entry for entry in entries.values() if checksums[entry.names[0]] in (None, entry.checksum)]
         self._ever = frozenset(checksums)
         self._drop([])
         room = _SPARE_BYTES
@@ -138,12 +151,12 @@ class Frozen:
                 self._keep_original(entry)
 
     def _compare(self) -> None:
-        if self._is_settled or not self._entries:
+        if self._is_unchanging or not self._entries:
             return
-        own = self._candidates()
+        parameters = self._candidates()
         for entry in self._entries:
-            entry.parameter = own.get(entry.names[0], entry.parameter)  # it may have been replaced
-        self._drop([entry for entry in self._entries if entry.names[0] not in own or self._has_left(entry)])
+            entry.parameter = parameters.get(entry.names[0], entry.parameter)  # it may have been replaced
+        self._drop([entry for entry in self._entries if entry.names[0] not in parameters or self._has_left(entry)])
 
     def _has_left(self, entry: _Entry) -> bool:
         is_unchanged = _checksum(entry.parameter) == entry.checksum
@@ -170,7 +183,26 @@ def _stamp(parameter: Any) -> object:
     return None if is_sharded(parameter) else (parameter._version, parameter.data_ptr())
 
 
-def _checksum(parameter: Any) -> str:
-    from hooklib.backend.checksums import checksum
+def _has_a_checksum(tensor: Any) -> bool:
+    import torch
 
-    return checksum(parameter)
+    if torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_quantized:
+        return False
+    return tensor.device.type in ("cpu", "cuda", "mps") and (is_sharded(tensor) or type(tensor.data) is torch.Tensor)
+
+
+def _checksum(tensor: Any) -> str:
+    """Summed where the tensor is, and the same on any device. For a sharded one, all ranks must ask together."""
+    import torch
+
+    whole = tensor.data
+    if is_sharded(whole):
+        whole = whole.to(whole.device_mesh.device_type).full_tensor()
+    flat = whole.contiguous().reshape(-1)
+    if flat.storage_offset() * flat.element_size() % 4:
+        flat = flat.clone()
+    raw = flat.view(torch.uint8)
+    size = len(raw) // (4 * _WIDTH) * (4 * _WIDTH)
+    table = raw[:size].view(torch.int32).view(-1, _WIDTH) if size else None
+    sums = [] if table is None else [table.sum(axis, dtype=torch.int32) for axis in (0, 1)]
+    return trees.fingerprint([str(whole.dtype), *whole.shape, *sums, raw[size:]])[:16]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,10 +10,22 @@ import toolz
 import torch
 from torch import Tensor
 
-from hooklib.backend.foreach import foreach_groups
 from hooklib.backend.wrappers import is_sharded, local, optimized
 
 _ZERO_GRAD = torch.optim.Optimizer.zero_grad
+
+
+def foreach_groups(*columns: Iterable[Tensor]) -> list[tuple[list[Tensor], ...]]:
+    """The `columns`, split so that in each part a column has one device and one dtype, as a foreach call needs.
+
+    >>> mixed = [torch.ones(1), torch.ones(1).half(), torch.ones(2)]
+    >>> [len(part) for (part,) in foreach_groups(mixed)]
+    [2, 1]
+    """
+    groups: dict[Any, list[tuple[Tensor, ...]]] = defaultdict(list)
+    for row in zip(*columns, strict=True):
+        groups[tuple([(type(tensor), tensor.device, tensor.dtype) for tensor in row])].append(row)
+    return [tuple(map(list, zip(*rows, strict=True))) for rows in groups.values()]
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
@@ -30,7 +43,9 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
     dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
     if not any(map(is_sharded, dense)):
         return torch.nn.utils.get_total_norm(dense)
-    layouts = toolz.groupby(lambda one: (one.device_mesh, one.placements) if is_sharded(one) else None, dense)
+    layouts = toolz.groupby(
+        lambda tensor: (tensor.device_mesh, tensor.placements) if is_sharded(tensor) else None, dense
+    )
     norms = [_norm_of_shards(group) if layout else total_norm(group) for layout, group in layouts.items()]
     return torch.nn.utils.get_total_norm(norms)
 
@@ -64,8 +79,10 @@ def clip(parameters: list[Tensor], max_norm: float, norm: Tensor) -> None:
 
 def clearer(optimizers: list[Any]) -> Callable[[], None]:
     """What `zero_grad` does. Most of torch's own method goes on marking a profiler range, so it is passed by."""
-    with_their_own = [one for one in optimizers if getattr(one.zero_grad, "__func__", None) is not _ZERO_GRAD]
-    plain = [one for one in optimizers if one not in with_their_own]
+    with_their_own = [
+        optimizer for optimizer in optimizers if getattr(optimizer.zero_grad, "__func__", None) is not _ZERO_GRAD
+    ]
+    plain = [optimizer for optimizer in optimizers if optimizer not in with_their_own]
 
     def clear() -> None:
         for optimizer in with_their_own:
@@ -82,3 +99,19 @@ def drop_gradients(parameters: Iterable[Tensor]) -> None:
     """Leave the `parameters` without gradients, so that they do not move. With zeros, momentum and decay go on."""
     for parameter in parameters:
         parameter.grad = None
+
+
+class GradientBuffers:
+    """For CUDA graphs, where each pass overwrites the results of the one before.
+
+    Autograd makes a graph's own output the first `.grad`. To be added to, it must be in memory that stays.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: dict[Tensor, Tensor] = {}
+
+    def take_over(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters:
+            grad = parameter.grad
+            if grad is not None and grad is not self._buffers.get(parameter) and not is_sharded(grad):
+                parameter.grad = self._buffers[parameter] = grad.clone()

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import copy
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
+
+from hooklib.core.metrics import Mean
 
 T = TypeVar("T")
 _HOST_GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -107,6 +110,25 @@ def current_ranks() -> Ranks:
     if dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         return _Distributed()
     return Ranks()
+
+
+def reduce_means(ranks: Ranks, values: Mapping[str, Mean]) -> dict[str, float]:
+    """Each metric's mean over the ranks that have it, by count."""
+    if ranks.size == 1:
+        return {name: mean.value for name, mean in values.items()}
+    shares: dict[str, list[Mean]] = {}
+    for of_a_rank in ranks.gather(dict(values)):
+        for name, mean in of_a_rank.items():
+            shares.setdefault(name, []).append(mean)
+    return {name: _weighted([mean for mean in means if mean.count]) for name, means in shares.items()}
+
+
+def _weighted(means: list[Mean]) -> float:
+    if not means:
+        return math.nan
+    if len({mean.value for mean in means}) == 1:
+        return float(means[0].value)  # equal values stay as they are, to the bit
+    return float(sum(mean.value * mean.count for mean in means) / sum(mean.count for mean in means))
 
 
 def _timeout_of(group: Any) -> Any:

@@ -59,7 +59,7 @@ class Replicas:
             return
         from hooklib.backend.gradients import total_norm
 
-        size = float(total_norm([one.detach() for one in self._parameters if one.requires_grad]))
+        size = float(total_norm([parameter.detach() for parameter in self._parameters if parameter.requires_grad]))
         largest, negative_smallest = ranks.maximum(size, -size)
         self._has_drifted = largest + negative_smallest > 1e-6 * largest
         if self._has_drifted:
@@ -72,7 +72,7 @@ class Replicas:
         return [parameter.requires_grad for parameter in self._parameters]
 
 
-class Outsiders:
+class ExtraParameters:
     """The optimized parameters that are not in the model, and that DDP therefore knows nothing of."""
 
     def __init__(self, model: Any, optimizers: list[Any], ranks: Ranks) -> None:

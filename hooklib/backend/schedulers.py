@@ -84,7 +84,11 @@ class TorchSchedule:
 
 def _required_argument(step: Any) -> str:
     parameters = inspect.signature(step).parameters.values()
-    required = [one for one in parameters if one.default is one.empty and one.kind is one.POSITIONAL_OR_KEYWORD]
+    required = [
+        parameter
+        for parameter in parameters
+        if parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+    ]
     return required[0].name if required else ""
 
 

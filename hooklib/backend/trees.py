@@ -73,7 +73,10 @@ def _children(tree: Any) -> Mapping[Any, Any] | None:
         return tree
     if not is_record(tree):
         return None
-    declared = [*getattr(tree, "__dataclass_fields__", ()), *(one.name for one in getattr(tree, "__attrs_attrs__", ()))]
+    declared = [
+        *getattr(tree, "__dataclass_fields__", ()),
+        *(attribute.name for attribute in getattr(tree, "__attrs_attrs__", ())),
+    ]
     return {name: getattr(tree, name) for name in [*declared, *getattr(tree, "__dict__", ())] if hasattr(tree, name)}
 
 

@@ -9,15 +9,83 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from attrs import define
 from torch import Tensor, nn
 
-from hooklib.backend.foreach import foreach_groups
-from hooklib.backend.wrappers import bare_model, is_sharded, local, named_parameters, plain_name
+from hooklib.backend.gradients import foreach_groups
+from hooklib.backend.wrappers import (
+    bare_model,
+    is_sharded,
+    local,
+    named_parameters,
+    outside_parameters,
+    plain_name,
+    reshard,
+)
 
 
 def state(model: Any) -> dict[str, Any]:
     """The model's state dict, as the model would give it if it were neither compiled nor wrapped."""
     return {plain_name(name): value for name, value in bare_model(model).state_dict().items()}
+
+
+@define
+class WeightsCopy:
+    """A run's weights at one moment: what `restore_best`, snapshots and `find_lr` go back to.
+
+    Its methods take the run's `frozen`, or None. What it knows to be unchanged is left out, until that changes.
+    """
+
+    model: dict[str, Any]  # by the keys of its state dict
+    outside: Mapping[int, Any]  # the optimizers' other parameters, by their place
+
+    @classmethod
+    def take(
+        cls, model: Any, optimizers: Any, frozen: Any, replacements: Mapping[str, Tensor] | None = None
+    ) -> WeightsCopy:
+        """`replacements` stand in for the parameters of their names, as an average does."""
+        reshard(model)
+        keys = _keys_by_name(model)
+        leaving = _as_keys(frozen.names() if frozen else (), keys)
+        replaced = {key: value for name, value in (replacements or {}).items() for key in keys.get(name, [name])}
+        outside = {index: copy_of(parameter) for index, parameter in outside_parameters(model, optimizers).items()}
+        return cls(copy_weights(model, replaced, leaving=leaving), outside)
+
+    def complete(self, model: Any, frozen: Any, keeper: str) -> None:
+        """Add the earlier values of the parameters that were left out, and have changed since."""
+        if frozen:
+            keys = _keys_by_name(model)
+            by_name = {name: self.model[found[0]] for name, found in keys.items() if found[0] in self.model}
+            known = frozen.completed(self.model | by_name, keeper)
+            added = known.keys() - self.model.keys() - by_name.keys()
+            self.model = self.model | {key: known[name] for name in sorted(added) for key in keys.get(name, [name])}
+
+    def restore(self, model: Any, optimizers: Any, frozen: Any, keeper: str) -> None:
+        """If the model has changed so that the copy no longer fits, it raises `ValueError`, and loads nothing."""
+        reshard(model)
+        self.complete(model, frozen, keeper)
+        leaving = _as_keys(frozen.names(thorough=False) if frozen else (), _keys_by_name(model))
+        set_weights(model, self.model, leaving=leaving)
+        for index, parameter in outside_parameters(model, optimizers).items():
+            if index in self.outside:
+                parameter.detach().copy_(self.outside[index])
+
+
+def _keys_by_name(model: Any) -> dict[str, list[str]]:
+    """Where each parameter is in the state dict. A wrapper may give it another key there, so it goes by the tensor."""
+    entries = state(model)
+    parameters = named_parameters(model, aliases=True)
+    unnamed: dict[object, list[str]] = {}
+    for key in entries.keys() - parameters.keys():
+        unnamed.setdefault(identity_of(entries[key]), []).append(key)
+    return {
+        name: [name] if name in entries else unnamed.get(identity_of(parameter), [name])
+        for name, parameter in parameters.items()
+    }
+
+
+def _as_keys(names: Collection[str], keys: Mapping[str, list[str]]) -> set[str]:
+    return {key for name in names for key in keys.get(name, [name])}
 
 
 def copy_weights(
@@ -71,12 +139,12 @@ def _loads_in_its_own_way(module: nn.Module) -> bool:
 
 
 def _difference(model: Any, weights: Mapping[str, Any]) -> str | None:
-    own = state(model)
-    if missing := [name for name in own if name not in weights]:
+    present = state(model)
+    if missing := [name for name in present if name not in weights]:
         return f"it lacks {', '.join(missing[:3])}"
-    if surplus := [name for name in weights if name not in own]:
+    if surplus := [name for name in weights if name not in present]:
         return f"the model has no {', '.join(surplus[:3])}"
-    for name, value in own.items():
+    for name, value in present.items():
         if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and value.shape != weights[name].shape:
             return f"its {name} has the shape {tuple(weights[name].shape)}, not {tuple(value.shape)}"
     return None
@@ -88,23 +156,23 @@ def set_weights(model: Any, weights: Mapping[str, Any], *, leaving: Collection[s
     They may lack the names in `leaving`. If the model has changed so that they no longer fit, it raises
     `ValueError`, and loads none.
     """
-    own = bare_model(model).state_dict()
-    if missing := [name for name in map(plain_name, own) if name not in weights and name not in leaving]:
+    present = bare_model(model).state_dict()
+    if missing := [name for name in map(plain_name, present) if name not in weights and name not in leaving]:
         raise ValueError(f"The model has gained {', '.join(missing[:3])} since these weights were copied.")
     for name, parameter in named_parameters(model).items():
         if name in weights and not nn.parameter.is_lazy(parameter) and parameter.shape != weights[name].shape:
             shapes = f"from {tuple(weights[name].shape)} to {tuple(parameter.shape)}"
             raise ValueError(f"The shape of {name} has gone {shapes} since these weights were copied.")
-    load(model, {name: weights[name] for name in map(plain_name, own) if name in weights}, strict=not leaving)
+    load(model, {name: weights[name] for name in map(plain_name, present) if name in weights}, strict=not leaving)
 
 
 def load(model: Any, weights: Mapping[str, Any], strict: bool = True) -> None:
     """torch's own loading, of weights under their plain names."""
-    own = bare_model(model).state_dict()
-    names = {plain_name(name): name for name in own}
+    present = bare_model(model).state_dict()
+    names = {plain_name(name): name for name in present}
     fitted: Any = OrderedDict((names.get(name, name), value) for name, value in weights.items())
-    fitted.update({name: sharded_like(own[name], value) for name, value in fitted.items() if name in own})
-    fitted._metadata = getattr(own, "_metadata", None)
+    fitted.update({name: sharded_like(present[name], value) for name, value in fitted.items() if name in present})
+    fitted._metadata = getattr(present, "_metadata", None)
     bare_model(model).load_state_dict(fitted, **({} if strict else {"strict": False}))
 
 

@@ -31,7 +31,9 @@ def device_of(model: Any, optimizer: Any = None) -> Any:
     """Where the first parameter of the model is, or else of the optimizer, if there is one."""
     groups = getattr(optimizer, "param_groups", ())
     parameters = (
-        model.parameters() if is_module(model) else (one for group in groups for one in group.get("params", ()))
+        model.parameters()
+        if is_module(model)
+        else (parameter for group in groups for parameter in group.get("params", ()))
     )
     return getattr(next(parameters, None), "device", None)
 
@@ -71,7 +73,7 @@ def each_optimizer(optimizer: Any) -> list[Any]:
 
 def optimized(optimizer: Any) -> list[Any]:
     """The parameters in all groups of `optimizer`, which may be a list."""
-    groups = [group for one in each_optimizer(optimizer) for group in getattr(one, "param_groups", ())]
+    groups = [group for member in each_optimizer(optimizer) for group in getattr(member, "param_groups", ())]
     return [parameter for group in groups for parameter in group.get("params", ())]
 
 
@@ -126,3 +128,13 @@ def reshard(model: Any) -> None:
     """Shard again what a forward pass without a backward pass has left gathered in `model`."""
     for module in sharded_modules(model):
         module.reshard()
+
+
+def uses_cuda_graphs(*callables: Any) -> bool:
+    """Whether any of these functions or modules, or a part of one, is compiled to CUDA graphs."""
+    modules = [module for function in callables if is_module(function) for module in function.modules()]
+    inside: list[Any] = [vars(module).get(name) for module in modules for name in ("forward", "_compiled_call_impl")]
+    configs = [
+        function.get_compiler_config() for function in [*callables, *inside] if hasattr(function, "get_compiler_config")
+    ]
+    return any(config is None or config.get("triton.cudagraphs") for config in configs)  # None: another backend

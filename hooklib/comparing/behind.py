@@ -16,9 +16,8 @@ from hooklib.core.text.reprs import given, show_call
 from hooklib.core.transformers.conditions import Condition
 from hooklib.core.transformers.routing import on
 from hooklib.monitors.conditions import Improved
-from hooklib.monitors.direction import Mode
 from hooklib.monitors.monitor import MetricMonitor
-from hooklib.monitors.vocabulary import Direction
+from hooklib.monitors.vocabulary import Direction, Mode
 from hooklib.run.history.history import History
 
 _EXPLANATION = re.compile(r" is behind \d+ earlier runs? at check \d+")  # stored journals have these words

@@ -9,7 +9,7 @@ from typing import Any
 from hooklib.comparing.drawing import draw_curves
 from hooklib.comparing.runs import Curve, Runs, at_least_one, note_on_metrics
 from hooklib.comparing.table import Table
-from hooklib.monitors.direction import Mode
+from hooklib.monitors.vocabulary import Mode
 from hooklib.reporting.progress import with_progress
 
 

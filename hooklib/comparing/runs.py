@@ -13,8 +13,7 @@ from attrs import frozen
 from hooklib.core.errors import MetricNotFoundError
 from hooklib.core.metric_names import read
 from hooklib.monitors.vocabulary import Direction
-from hooklib.run.history.history import History, Row, judged
-from hooklib.run.history.sources import recorded
+from hooklib.run.history.history import History, Row, judged, recorded
 
 Runs = Mapping[Any, Any] | Iterable[Any]
 

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hooklib.core import events as e
-from hooklib.core.dispatch.calling import Route, Verdict, dispatch, route
-from hooklib.core.hooks.hook import TrainerHook, handlers
+from hooklib.core.dispatch.calling import HookDirective, Route, dispatch, route
+from hooklib.core.hooks.handlers import handlers
+from hooklib.core.hooks.hook import TrainerHook
 from hooklib.core.hooks.state import state_of
 from hooklib.core.transformers.routing import on, priority
 from hooklib.run.history.history import History
@@ -31,18 +32,23 @@ class Candidates:
 
     def __init__(self, hooks: Mapping[Any, list[TrainerHook]]) -> None:
         self._hooks = hooks
-        self._stoppers = {name: own for name, own in hooks.items() if all(map(_only_stops, own))}
+        self._stoppers = {name: candidate for name, candidate in hooks.items() if all(map(_only_stops, candidate))}
         self._are_checked = False
 
     def try_on(self, history: History, is_own: bool) -> dict[Any, Trial]:
         trials = _together(self._stoppers, history, is_own) if self._are_checked and self._stoppers else {}
         self._are_checked = True
-        return {name: trials.get(name) or _alone(name, own, history, is_own) for name, own in self._hooks.items()}
+        return {
+            name: trials.get(name) or _alone(name, candidate, history, is_own)
+            for name, candidate in self._hooks.items()
+        }
 
 
 def _only_stops(hook: TrainerHook) -> bool:
-    own = [handler.routing for handler in handlers(hook) if handler.gated]
-    return bool(own) and all(routing.decides == ("stop_after_step",) and not routing.measures for routing in own)
+    routings = [handler.routing for handler in handlers(hook) if handler.gated]
+    return bool(routings) and all(
+        routing.decides == ("stop_after_step",) and not routing.measures for routing in routings
+    )
 
 
 def _alone(name: Any, hooks: list[TrainerHook], history: History, is_own: bool) -> Trial:
@@ -75,16 +81,16 @@ def _together(stoppers: Mapping[Any, list[TrainerHook]], history: History, is_ow
 
 def _routes(hooks: list[TrainerHook]) -> dict[type, Route]:
     """Of fresh copies."""
-    own = [handler for hook in copy.deepcopy(hooks) for handler in handlers(hook)]
-    state_of(own).reset()
-    return {kind: route(own, kind) for kind in _PLAYED}
+    copies = [handler for hook in copy.deepcopy(hooks) for handler in handlers(hook)]
+    state_of(copies).reset()
+    return {kind: route(copies, kind) for kind in _PLAYED}
 
 
 def _stops(name: Any, own: Route, event: e.TrainingEvent) -> bool:
-    verdicts: list[Verdict] = []
+    directives: list[HookDirective] = []
     try:
-        dispatch(own, event, verdicts)
+        dispatch(own, event, directives)
     except Exception as error:
         error.add_note(f"in the candidate {name!r}")
         raise
-    return bool(verdicts) and any(verdict.directive.stop_after_step for verdict in verdicts)
+    return bool(directives) and any(decided.directive.stop_after_step for decided in directives)

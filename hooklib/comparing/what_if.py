@@ -14,10 +14,9 @@ from hooklib.comparing.table import Table
 from hooklib.comparing.trials import Candidates
 from hooklib.core.hooks.hook import HookLike, as_hooks
 from hooklib.core.metric_names import is_bookkeeping
-from hooklib.monitors.direction import Mode
+from hooklib.monitors.vocabulary import Mode
 from hooklib.reporting.progress import with_progress
-from hooklib.run.history.history import History
-from hooklib.run.history.sources import recorded
+from hooklib.run.history.history import History, recorded
 
 
 class _Outcome(NamedTuple):
@@ -68,11 +67,11 @@ def what_if(
     rows = [
         {
             "candidate": name,
-            "share": fmean(outcome.share for outcome in own),
-            "regret": fmean(outcome.regret for outcome in own),
-            "worst_regret": max(outcome.regret for outcome in own),
+            "share": fmean(outcome.share for outcome in results),
+            "regret": fmean(outcome.regret for outcome in results),
+            "worst_regret": max(outcome.regret for outcome in results),
         }
-        for name, own in outcomes.items()
+        for name, results in outcomes.items()
     ]
     return Table(rows, [*note_on_metrics(metrics), *notes.values()], functools.partial(draw_regrets, rows))
 

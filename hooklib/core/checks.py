@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Collection
 from numbers import Integral, Real
 from typing import Any
@@ -53,3 +54,11 @@ def valid(check: Callable[..., object], *limits: object) -> Callable[[Any, Any, 
         check(f"{type(instance).__name__}'s {attribute.alias}", value, *limits)
 
     return validator
+
+
+def has_a_model(hook: object, event: Any) -> Any:
+    """The event's torch model, which this hook needs."""
+    if "torch" not in sys.modules or not isinstance(event.model, sys.modules["torch"].nn.Module):
+        where = event.access.host or "this event"
+        raise ValueError(f"{hook!r} needs a torch model, and {where} has none: pass model=model.")
+    return event.model

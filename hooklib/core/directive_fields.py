@@ -62,11 +62,11 @@ def same_scheduler_fields(name: str, first: dict[str, Any], second: dict[str, An
 
 
 def same_group_fields(name: str, first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    for one in first:
+    for update in first:
         for other in second:
-            if one == other or "all" in (one, other):
-                group = other if one == "all" else one
-                _same_fields(f"group {group!r}", first[one], second[other])
+            if update == other or "all" in (update, other):
+                group = other if update == "all" else update
+                _same_fields(f"group {group!r}", first[update], second[other])
     return {group: first.get(group, {}) | second.get(group, {}) for group in first | second}
 
 

@@ -9,7 +9,7 @@ from attrs import evolve, field, frozen
 
 from hooklib.core.access import EMPTY, StepIdentity, TrainingAccess
 from hooklib.core.metrics import Metrics
-from hooklib.core.text.docs import also_takes
+from hooklib.core.text.reprs import also_takes
 
 if TYPE_CHECKING:
     from pathlib import Path

@@ -1,12 +1,14 @@
-"""The latest value of each metric."""
+"""Metrics: the latest value of each, and means that know how many items they cover."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from attrs import field, frozen
+from attrs import define, field, frozen
 
+from hooklib.core import checks
 from hooklib.core.errors import MetricNotFoundError, suggest
 from hooklib.core.metric_names import is_among, is_bookkeeping, look_up
 
@@ -72,6 +74,48 @@ class Metrics(Mapping[str, float]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"expected": state.get("catalog"), "first_rows": {}} | state)  # for pickles of 0.1.0
+
+
+@frozen
+class Mean:
+    """A value for `run.report` that says how many items it covers, so that ranks are weighted exactly.
+
+    Args:
+        value: The mean on this rank.
+        count: The number of items that it is the mean of.
+
+    >>> with hl.attach([]) as run:
+    ...     run.report(val_loss=Mean(0.25, count=100))
+    >>> run.history["val_loss"]
+    [0.25]
+    """
+
+    value: Any
+    count: float = 1
+
+    def __attrs_post_init__(self) -> None:
+        checks.number("Mean's count", self.count)
+
+
+@define
+class RunningSum:
+    """Numbers or tensors, added up where they are and in full precision."""
+
+    total: Any = 0.0
+    count: int = 0
+
+    def add(self, value: Any) -> None:
+        if hasattr(value, "detach"):
+            value = value.full_tensor() if hasattr(value, "full_tensor") else value.detach()
+            value = value.float() if value.is_mps else value.double()
+        self.total = self.total + value
+        self.count += 1
+
+    def mean(self) -> Mean:
+        return Mean(float(self.total) / self.count, self.count)
+
+    def is_finite(self) -> bool:
+        return math.isfinite(self.total)
 
 
 def as_number(name: Any, value: Any) -> float:

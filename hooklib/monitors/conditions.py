@@ -10,14 +10,13 @@ from hooklib.core import checks
 from hooklib.core.errors import MetricNotFoundError, warn
 from hooklib.core.events import MetricsKnown
 from hooklib.core.metrics import Metrics
-from hooklib.core.text.docs import also_takes
-from hooklib.core.text.reprs import given, show_call
+from hooklib.core.text.reprs import also_takes, given, show_call
 from hooklib.core.transformers.conditions import Condition
 from hooklib.core.transformers.routing import on
-from hooklib.monitors.direction import BestIs, Mode
 from hooklib.monitors.filters import Filter
 from hooklib.monitors.monitor import JUDGING_ARGUMENTS, MetricMonitor
 from hooklib.monitors.patience import Patience
+from hooklib.monitors.vocabulary import BestIs, Mode
 
 PATIENCE = "patience: How many bad checks in a row it takes, or a function of the event that says. 0 acts as 1.\n"
 COOLDOWN = "cooldown: How many checks after that are not counted.\n"

@@ -10,11 +10,9 @@ from hooklib.core.errors import MetricNotFoundError, warn
 from hooklib.core.events import MetricsReported
 from hooklib.core.metric_names import is_validation
 from hooklib.core.metrics import ExpectedMetrics, Metrics, not_reported
-from hooklib.core.text.docs import also_takes
-from hooklib.core.text.reprs import name_of
-from hooklib.monitors import direction
+from hooklib.core.text.reprs import also_takes, name_of
 from hooklib.monitors.choice import find_metric, passed_over
-from hooklib.monitors.vocabulary import Direction, direction_of
+from hooklib.monitors.vocabulary import Direction, direction_of, direction_of_object
 
 METRIC_ARGUMENTS = """
     metric: The name of the metric to watch, or a metric object. By default, the validation loss.
@@ -68,7 +66,7 @@ class MetricExtractor:
 
     def get_metric_best_is(self) -> Direction | None:
         """The direction that the metric object or its name gives, if any."""
-        return direction.of_object(self.metric) or self._declared or direction_of(self.metric_name or "")
+        return direction_of_object(self.metric) or self._declared or direction_of(self.metric_name or "")
 
     def reset(self) -> None:
         """Forget the name that was found."""
@@ -109,8 +107,8 @@ class MetricExtractor:
                     "Name the one that you mean."
                 )
         if self.found:
-            own = [name for name in expected.objects if self.found.endswith(f"_{name}")]
-            self._declared = direction.of_object(expected.objects[max(own, key=len)]) if own else None
+            owners = [name for name in expected.objects if self.found.endswith(f"_{name}")]
+            self._declared = direction_of_object(expected.objects[max(owners, key=len)]) if owners else None
         return self.found
 
     def require_name(self, event: Any) -> str:
@@ -135,13 +133,13 @@ class MetricExtractor:
         return [name for name in names if name == self.found or first_rows.get(name, math.inf) > self.checked_row]
 
     def _best_among(self, names: Collection[str], expected: ExpectedMetrics, loss_fn: Any) -> str | None:
-        own = [name for name, source in expected.objects.items() if source is self.metric]
-        if not own and self.metric is not None and self.metric is loss_fn:
-            own = ["loss"]
-        if own and f"val_{own[0]}" not in names:  # with named validation sets, it is the first set's
-            in_sets = [name for name in names if name.startswith("val_") and name.endswith(f"_{own[0]}")]
-            own = in_sets or own
-        return find_metric(own[0] if own else self.wanted, names, expected.awaits_validation)
+        sources = [name for name, source in expected.objects.items() if source is self.metric]
+        if not sources and self.metric is not None and self.metric is loss_fn:
+            sources = ["loss"]
+        if sources and f"val_{sources[0]}" not in names:  # with named validation sets, it is the first set's
+            in_sets = [name for name in names if name.startswith("val_") and name.endswith(f"_{sources[0]}")]
+            sources = in_sets or sources
+        return find_metric(sources[0] if sources else self.wanted, names, expected.awaits_validation)
 
     def _gives_way_to(self, name: str) -> bool:
         return self.found is None or name == self.wanted or (is_validation(name) and not is_validation(self.found))

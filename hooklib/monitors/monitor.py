@@ -10,13 +10,11 @@ from hooklib.core import checks
 from hooklib.core.errors import warn
 from hooklib.core.events import MetricsReported
 from hooklib.core.metrics import Metrics
-from hooklib.core.text.docs import also_takes
-from hooklib.monitors import direction
-from hooklib.monitors.direction import BestIs, Mode
+from hooklib.core.text.reprs import also_takes
 from hooklib.monitors.extractor import METRIC_ARGUMENTS, MetricExtractor
 from hooklib.monitors.filters import Filter, get_last
 from hooklib.monitors.patience import Patience, Place, ShareOfRemaining, place_of, share_of_remaining
-from hooklib.monitors.vocabulary import Direction
+from hooklib.monitors.vocabulary import BestIs, Direction, Mode, stated_direction
 
 JUDGING_ARGUMENTS = (
     METRIC_ARGUMENTS
@@ -76,7 +74,7 @@ class MetricMonitor:
         self.patience = _checked(patience)
         self.filter_fn = filter_fn
         self.relative = relative
-        self._stated = direction.stated(best_is, mode)
+        self._stated = stated_direction(best_is, mode)
         self.reset()
 
     @property

@@ -12,13 +12,13 @@ from attrs import define, evolve, field
 from hooklib.core.checks import number, valid
 from hooklib.core.directives import TrainingDirective, scale_lr
 from hooklib.core.events import MetricsKnown, ModelReady, RunResumed, TrainingEvent
-from hooklib.core.text.docs import also_takes
+from hooklib.core.text.reprs import also_takes
 from hooklib.core.transformers.routing import on
 from hooklib.monitors.conditions import COOLDOWN, PATIENCE
-from hooklib.monitors.direction import BestIs
 from hooklib.monitors.filters import Filter, get_last
 from hooklib.monitors.monitor import JUDGING_ARGUMENTS
 from hooklib.monitors.patience import Patience
+from hooklib.monitors.vocabulary import BestIs
 from hooklib.monitors.watcher import Watcher, takes_effect
 from hooklib.schedules import Constant, Schedule
 
@@ -134,8 +134,8 @@ class ChangeSchedulerOnPlateauCallback(_OnPlateau):
 
     @on(RunResumed)
     def _repeat(self, event: RunResumed) -> RunResumed:
-        own = [(epoch, functools.partial(self.get_scheduler, epoch)) for epoch in self._epochs]
-        return evolve(event, schedule_changes=(*event.schedule_changes, *own))
+        changes = [(epoch, functools.partial(self.get_scheduler, epoch)) for epoch in self._epochs]
+        return evolve(event, schedule_changes=(*event.schedule_changes, *changes))
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"epochs": list(self._epochs)}

@@ -11,11 +11,11 @@ from hooklib.core import checks
 from hooklib.core.directives import TrainingDirective, stop
 from hooklib.core.errors import warn
 from hooklib.core.events import EpochCompleted, MetricsKnown, TrainingEvent
-from hooklib.core.text.docs import also_takes
+from hooklib.core.text.reprs import also_takes
 from hooklib.core.transformers.routing import on
-from hooklib.monitors.direction import BestIs, Mode
 from hooklib.monitors.filters import Filter, get_last
 from hooklib.monitors.monitor import JUDGING_ARGUMENTS
+from hooklib.monitors.vocabulary import BestIs, Mode
 from hooklib.monitors.watcher import Watcher, takes_effect
 
 

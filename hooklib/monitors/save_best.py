@@ -11,11 +11,11 @@ from attrs import define, field
 from hooklib.core import checks
 from hooklib.core.directives import TrainingDirective, save
 from hooklib.core.events import ModelReady, TrainingEvent
-from hooklib.core.text.docs import also_takes
+from hooklib.core.text.reprs import also_takes
 from hooklib.core.transformers.routing import on
-from hooklib.monitors.direction import BestIs, Mode
 from hooklib.monitors.filters import Filter, get_last
 from hooklib.monitors.monitor import JUDGING_ARGUMENTS
+from hooklib.monitors.vocabulary import BestIs, Mode
 from hooklib.monitors.watcher import Watcher, takes_effect
 
 
@@ -93,8 +93,8 @@ class SaveBest(Watcher):
                 f"The saved run keeps the checkpoints {self.tag!r} for another SaveBest than {self!r}. "
                 "Build it as it was saved, or give it another tag."
             )
-        own = self._plateau.metric_key
-        if metrics.setdefault(self.tag, own) != own:
+        metric = self._plateau.metric_key
+        if metrics.setdefault(self.tag, metric) != metric:
             raise ValueError(
                 f"{self!r} shares the tag {self.tag!r} with a SaveBest of another metric. "
                 "Give each its own, as in tag='best-accuracy'."

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from attrs import define, field
 
 from hooklib.core.directives import TrainingDirective, stop
 from hooklib.core.errors import warn
 from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent, WeightsValidated
-from hooklib.core.text.docs import also_takes
+from hooklib.core.text.reprs import also_takes
 from hooklib.core.transformers.routing import on, priority
 from hooklib.monitors.conditions import PATIENCE, START_FROM_EPOCH
-from hooklib.monitors.direction import BestIs
 from hooklib.monitors.filters import Filter, get_last
 from hooklib.monitors.monitor import JUDGING_ARGUMENTS
 from hooklib.monitors.patience import Patience
+from hooklib.monitors.vocabulary import BestIs
 from hooklib.monitors.watcher import Watcher, takes_effect
 
-_Copy = tuple[dict[str, Any], dict[int, Any]]
+if TYPE_CHECKING:
+    from hooklib import tensors
+
 _ORDERLY = ("normal_completion", "stopped")
 
 
@@ -30,10 +31,9 @@ class _Keeper(Watcher):
     restore_best: bool
     _model: Any = None
     _optimizers: tuple[Any, ...] = ()
-    _frozen: Any = None  # the run's, whose parameters the copy leaves out
-    _weights: dict[str, Any] | None = None
-    _outside: Mapping[int, Any] = MappingProxyType({})  # those of the optimizer's parameters that the model lacks
-    _validated: tuple[tuple[int, int], _Copy] | None = None  # an epoch and step, and the weights of its validation
+    _frozen: Any = None  # the run's
+    _best: tensors.WeightsCopy | None = None
+    _validated: tuple[tuple[int, int], tensors.WeightsCopy] | None = None  # an epoch and step, and what was validated
 
     @property
     def changes_weights(self) -> bool:  # type: ignore[override]
@@ -41,7 +41,7 @@ class _Keeper(Watcher):
 
     def restore(self) -> None:
         """Put the best weights and buffers back into the model."""
-        if self._weights is None:
+        if self._best is None:
             cause = "it has seen no finite value in a run" if self.restore_best else "pass restore_best=True"
             raise ValueError(f"{self.base_hook_name} has no weights to restore: {cause}.")
         if self._model is None:
@@ -50,17 +50,7 @@ class _Keeper(Watcher):
 
         for optimizer in filter(tensors.is_schedule_free, self._optimizers):
             optimizer.eval()  # later, that would move the restored weights
-        self._complete_the_copy()
-        tensors.set_weights(
-            self._model, self._weights, leaving=self._frozen.names(thorough=False) if self._frozen else ()
-        )
-        for index, parameter in tensors.outside_parameters(self._model, self._optimizers).items():
-            if index in self._outside:
-                parameter.detach().copy_(self._outside[index])
-
-    def _complete_the_copy(self) -> None:
-        if self._weights is not None and self._frozen is not None:
-            self._weights = self._frozen.completed(self._weights, self.base_hook_name)
+        self._best.restore(self._model, self._optimizers, self._frozen, self.base_hook_name)
 
     def _on_plateau(self, event: TrainingEvent) -> bool:
         before = self.monitor.metric_name, len(self.monitor.history)
@@ -73,7 +63,7 @@ class _Keeper(Watcher):
                 self._optimizers = event.optimizers
                 self._frozen = event.access.frozen
                 is_at_hand = moment == (event.epoch, event.step)
-                self._weights, self._outside = validated if validated and is_at_hand else _scored_weights(event)
+                self._best = validated if validated and is_at_hand else _scored_weights(event)
         return reached
 
     @on(ModelReady)
@@ -97,10 +87,10 @@ class _Keeper(Watcher):
         if not self.restore_best or self._model is None:
             return
         if event.completion_reason not in _ORDERLY:
-            if event.left_early and self._weights is not None:
+            if event.left_early and self._best is not None:
                 warn(f"The loop was left early, so {name} has not restored the best weights. Call its .restore().")
-        elif self._weights is not None:
-            self._restore_if_they_fit(self._weights)
+        elif self._best is not None:
+            self._restore_if_they_fit(self._best.model)
         elif event.epoch:
             warn(f"{name} saw no finite {self.monitor.metric_name}: the last weights stay.")
 
@@ -114,39 +104,51 @@ class _Keeper(Watcher):
                 f"{self.base_hook_name} cannot restore epoch {self.monitor.best_epoch}: the last weights stay. {error}"
             )
             return
-        own = {name.replace("_orig_mod.", "") for name in tensors.bare_model(self._model).state_dict()}
-        if gone := [name for name in weights if name not in own]:
+        present = {name.replace("_orig_mod.", "") for name in tensors.bare_model(self._model).state_dict()}
+        if gone := [name for name in weights if name not in present]:
             warn(f"{self.base_hook_name} has restored the best weights, but for {', '.join(gone[:3])}, now gone.")
 
     def state_dict(self) -> dict[str, Any]:
-        self._complete_the_copy()
-        outside = {"outside": self._outside} if self._outside else {}
-        return super().state_dict() | {"weights": self._weights} | outside
+        if self._best is None:
+            return super().state_dict() | {"weights": None}
+        self._best.complete(self._model, self._frozen, self.base_hook_name)
+        outside = {"outside": self._best.outside} if self._best.outside else {}
+        return super().state_dict() | {"weights": self._best.model} | outside
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._weights = state["weights"]
-        self._outside = state.get("outside", {})
+        self._best = _stored(state["weights"], state.get("outside", {}))
 
     def reset(self) -> None:
         super().reset()
-        self._weights = None
-        self._outside = {}
+        self._best = None
         self._frozen = None
         self._validated = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_model": None, "_optimizers": (), "_frozen": None, "_validated": None}
+        of_a_run = ("_model", "_optimizers", "_frozen", "_validated", "_best")
+        kept = {name: value for name, value in vars(self).items() if name not in of_a_run}
+        return kept | ({"_weights": self._best.model, "_outside": self._best.outside} if self._best else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._best = _stored(vars(self).pop("_weights", None), vars(self).pop("_outside", {}))
 
 
-def _scored_weights(event: TrainingEvent) -> _Copy:
+def _stored(model: dict[str, Any] | None, outside: Mapping[int, Any]) -> tensors.WeightsCopy | None:
+    if model is None:
+        return None
     from hooklib import tensors
 
+    return tensors.WeightsCopy(model, outside)
+
+
+def _scored_weights(event: TrainingEvent) -> tensors.WeightsCopy:
+    from hooklib import tensors
+
+    access = event.access
     with tensors.evaluation_weights(event.optimizers):
-        outside = tensors.outside_parameters(event.model, event.optimizers)
-        copies = {index: parameter.detach().clone() for index, parameter in outside.items()}
-        frozen = event.access.frozen.names()
-        return tensors.copy_weights(event.model, event.access.averaged_weights, leaving=frozen), copies
+        return tensors.WeightsCopy.take(event.model, event.optimizers, access.frozen, access.averaged_weights)
 
 
 @also_takes(JUDGING_ARGUMENTS)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import Literal
+from typing import Any, Literal
 
+from hooklib.core import checks
 from hooklib.core.metric_names import read
 
 Direction = Literal["higher", "lower"]
-
 _LOSSES = "loss logloss mlogloss"
 _LOWER = """
     error err merror perplexity ppl nll nloglik entropy crossentropy xent bce kl kld bpc bpb bpd regret brier ece
@@ -37,6 +37,8 @@ _COUNTERS = """
     timesteps episodes updates nupdates frames index fold seed rank size memory mem flos flops len length
 """
 _RATES = "lr lrs learningrate fps sps throughput speed momentum epsilon"
+BestIs = Literal["auto", "higher", "lower"]
+Mode = Literal["min", "max"]
 
 
 def _table(lower: str, higher: str) -> dict[str, Direction]:
@@ -44,7 +46,11 @@ def _table(lower: str, higher: str) -> dict[str, Direction]:
 
 
 _TERMS = _table(_LOWER, _HIGHER)
+
+
 _WEAK_TERMS = _table(_WEAKLY_LOWER, _WEAKLY_HIGHER)
+
+
 _NEGATED = re.compile(r"neg(ative)?(mean|median|root|max|log|brier|elbo)")  # as scikit-learn names its scorers
 
 
@@ -91,3 +97,22 @@ def _terms(name: str) -> tuple[str, ...]:
             if len(stem) > 3:
                 terms += [stem.removesuffix("s"), stem.removesuffix("es")]
     return tuple(terms)
+
+
+def stated_direction(best_is: BestIs, mode: Mode | None) -> Direction | None:
+    """The direction that these two arguments give, if any."""
+    checks.choice("best_is", best_is, ("auto", "higher", "lower"))
+    if mode is None:
+        return None if best_is == "auto" else best_is
+    checks.choice("mode", mode, ("min", "max"))
+    direction: Direction = "lower" if mode == "min" else "higher"
+    if best_is not in ("auto", direction):
+        raise ValueError(f"mode={mode!r} contradicts best_is={best_is!r}. Give one of them.")
+    return direction
+
+
+def direction_of_object(metric: Any) -> Direction | None:
+    higher = getattr(metric, "higher_is_better", None)
+    if higher is None:
+        return None
+    return "higher" if higher else "lower"

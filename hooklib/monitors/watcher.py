@@ -12,8 +12,8 @@ from hooklib.core.events import MetricsKnown, MetricsReported
 from hooklib.core.hooks.hook import TrainerHook
 from hooklib.core.transformers.routing import on
 from hooklib.monitors.conditions import Plateau
-from hooklib.monitors.direction import Mode
 from hooklib.monitors.monitor import MetricMonitor
+from hooklib.monitors.vocabulary import Mode
 
 _JUDGING = ("metric", "monitor", "min_delta", "patience", "best_is", "filter_fn", "mode", "relative")
 _COUNTING = ("cooldown", "start_from_epoch")

@@ -43,7 +43,7 @@ class LivePlot(Reporter):
 
     @on(ModelReady)
     def _open(self, event: ModelReady) -> None:
-        self._note_run(event)
+        self._remember_run(event)
         self._display = LiveOutput()
         self._due = 0.0
         if self._should_write(event) and not in_notebook():

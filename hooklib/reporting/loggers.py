@@ -13,9 +13,10 @@ from hooklib.core import checks
 from hooklib.core.errors import require, warn
 from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent
 from hooklib.core.hooks.hook import TrainerHook
+from hooklib.core.text import writing
 from hooklib.core.text.reprs import show_call
 from hooklib.core.transformers.routing import on
-from hooklib.reporting import trackers, views, writing
+from hooklib.reporting import trackers, views
 from hooklib.reporting.reporter import Reporter
 
 
@@ -52,7 +53,7 @@ class CSVLogger(Reporter):
 
     @on(ModelReady)
     def _check_path(self, event: ModelReady) -> None:
-        self._note_run(event)
+        self._remember_run(event)
         if self._should_write(event):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             if self.path.is_dir() or not os.access(self.path.parent, os.W_OK):

@@ -43,7 +43,7 @@ class ProgressBar(Reporter):
 
     @on(ModelReady)
     def _open(self, event: ModelReady) -> None:
-        self._note_run(event)
+        self._remember_run(event)
         self._began = time.monotonic()
         self._lines = 0
         self._unprinted = ""

@@ -24,14 +24,14 @@ class Reporter(TrainerHook, priority={MetricsReported: math.inf}):
     _has_served = False
 
     def __call__(self, event: TrainingEvent, /) -> None:
-        self._note_run(event)
+        self._remember_run(event)
         if self._should_write(event):
             self._report(_finished_row(event), event)
 
     @abstractmethod
     def _report(self, row: dict[str, Any], event: TrainingEvent) -> None: ...
 
-    def _note_run(self, event: TrainingEvent) -> None:
+    def _remember_run(self, event: TrainingEvent) -> None:
         if not event.access.is_replay:
             self._has_served = True
 

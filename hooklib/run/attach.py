@@ -14,9 +14,9 @@ from hooklib.core import events as e
 from hooklib.core.directives import actions_on
 from hooklib.core.hooks.hook import HookLike
 from hooklib.core.metrics import ExpectedMetrics
-from hooklib.run.delivery.host import NO_FOLDER, Host
+from hooklib.run.host import NO_FOLDER, OwnHost, without
 from hooklib.run.lifecycle import Lifecycle
-from hooklib.run.rates.optimizers import Optimizers
+from hooklib.run.optimizers import Optimizers
 from hooklib.run.run import Run
 
 _EMITTABLE = (*e.PASS_EVENTS, e.BatchCompleted, e.ValidationCompleted)
@@ -80,18 +80,18 @@ def attach(
     ranks = current_ranks() if distributed else Ranks()
     scaler = scaler or getattr(next(iter(each_optimizer(optimizer)), None), "scaler", None)  # Accelerate keeps it there
     if ranks.size > 1 and has_fsdp1(model):
-        host = host.without(
-            {"gradient_clip_norm": "FSDP1 hides the whole norm: use its clip_grad_norm_, or fully_shard"}
+        host = without(
+            host, {"gradient_clip_norm": "FSDP1 hides the whole norm: use its clip_grad_norm_, or fully_shard"}
         )
     if not distributed and any(
-        is_a(one, "DistributedDataParallel") and one.process_group.size() > 1 for one in shells(model)
+        is_a(shell, "DistributedDataParallel") and shell.process_group.size() > 1 for shell in shells(model)
     ):
         host = evolve(host, has_unseen_replicas=True)
     if checkpoint_dir is None:
-        host = host.without(NO_FOLDER)
+        host = without(host, NO_FOLDER)
         saver = None
     else:
-        from hooklib.run.saving.folder import FolderSaver  # which needs torch
+        from hooklib.run.saving.saver import FolderSaver
 
         saver = FolderSaver(checkpoint_dir, keep_last, model, ranks, save_in_background)
     run = Lifecycle(
@@ -102,35 +102,33 @@ def attach(
         model=model,
         scaler=scaler,
         saver=saver,
-        loop_state=state,
+        user_state=state,
         save_frozen=save_frozen,
     )
-    run.sender.expect(ExpectedMetrics(names))
+    run.expect(ExpectedMetrics(names))
     try:
         if saver or resume:
-            from hooklib.run.resuming import open_and_resume
-
-            open_and_resume(run, resume)
-        run.begin(hook_steps=True, settles_at_steps=True)
+            run.open_and_resume(resume)
+        run.begin(hook_steps=True, saves_at_steps=True)
         if saver:
-            run.checkpoints.check_can_save()
-        run.settle()
+            run.check_can_save()
+        run.run_pending()
     except BaseException as error:
         run.finish(error=error)
         raise
     return Run(run, emitted)
 
 
-def _own_loop(emits: tuple[type[e.TrainingEvent], ...]) -> Host:
+def _own_loop(emits: tuple[type[e.TrainingEvent], ...]) -> OwnHost:
     for kind in emits:
         if not (isinstance(kind, type) and issubclass(kind, e.TrainingEvent)):
             raise TypeError(f"emits lists event classes, such as hooklib.LossComputed, not {kind!r}.")
         if kind in (*e.EVENTS, *e.BY_NAME_ONLY) and kind not in _EMITTABLE:
             raise ValueError(f"The run sends {kind.__name__} itself. Leave it out of emits.")
-    return Host(
+    return OwnHost(
         "your loop",
         sends=(*e.OPTIMIZER_EVENTS, *e.CHECKPOINT_EVENTS, "validation", *emits),
-        obeys=dict.fromkeys(actions_on("batches"), emits) | {"end_epoch": (e.EpochStarted, *emits)},
+        steers_batches=dict.fromkeys(actions_on("batches"), emits) | {"end_epoch": (e.EpochStarted, *emits)},
         lacks=dict.fromkeys(["batch", "wrap_step"], "only Trainer runs the batches itself"),
         advice="declare it with attach(..., emits=[EVENT]), and send it with run.emit",
     )

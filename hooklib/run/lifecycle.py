@@ -1,18 +1,19 @@
-"""The course of a run. `Trainer`, `attach`, `replay` and every adapter drive it:
+"""The verbs of a run. `Course`, `Bridge` and `replay` call them in this order:
 
-begin, then for each epoch (start_epoch, updates and reports, end_epoch, settle), then finish.
+begin, then for each epoch (start_epoch, updates and reports, end_epoch, run_pending), then finish.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from typing import Any, NoReturn
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 from weakref import WeakKeyDictionary, ref
 
-from hooklib.backend.captures import Captures
-from hooklib.backend.catalog import ParameterCatalog
+from attrs import evolve
+
 from hooklib.backend.frozen import Frozen
+from hooklib.backend.models import Captures, ParameterCatalog
 from hooklib.backend.randomness import preserved_randomness
 from hooklib.backend.ranks import Ranks
 from hooklib.backend.replicas import Replicas
@@ -28,26 +29,22 @@ from hooklib.core.events import (
     WeightsNeeded,
 )
 from hooklib.core.hooks.hook import HookLike, TrainerHook
-from hooklib.run.delivery import ending
-from hooklib.run.delivery.epochless import EpochWatch
-from hooklib.run.delivery.host import Host
-from hooklib.run.delivery.roster import Roster, Status
-from hooklib.run.delivery.rows import Rows
-from hooklib.run.delivery.sender import Sender
-from hooklib.run.rates.optimizers import Optimizers
-from hooklib.run.rates.rates import Rates
+from hooklib.core.metrics import ExpectedMetrics
+from hooklib.run import ending
+from hooklib.run.diagnostics import EpochWatch
+from hooklib.run.host import Host
+from hooklib.run.optimizers import Optimizers
+from hooklib.run.rates import Rates
+from hooklib.run.roster import RunHooks, Status
+from hooklib.run.rows import Rows
 from hooklib.run.saving.best import BestSaves
-from hooklib.run.saving.checkpoints import Checkpoints
-from hooklib.run.saving.loop_state import LoopState
-from hooklib.run.saving.saver import Saver
-from hooklib.run.saving.signals import Signalled
-from hooklib.run.saving.snapshot import Snapshots
-from hooklib.run.state.position import Phase
-from hooklib.run.state.run_state import RunState
-from hooklib.run.updates.joint import JointUpdate
-from hooklib.run.updates.save_points import SavePoints
-from hooklib.run.updates.step_hooks import StepHooks
-from hooklib.run.updates.updates import Updates
+from hooklib.run.saving.checkpoints import Checkpoints, Resume, Saver
+from hooklib.run.saving.snapshot import RunSerializer, Snapshot
+from hooklib.run.saving.user_state import UserState
+from hooklib.run.sender import Sender
+from hooklib.run.state import Phase, RunState
+from hooklib.run.step_hooks import JointUpdate, SavePoints, StepHooks
+from hooklib.run.updates import Updates
 
 _LIVE: WeakKeyDictionary[Any, ref[Lifecycle]] = WeakKeyDictionary()  # by optimizer
 __tracebackhide__ = True
@@ -69,7 +66,7 @@ class Lifecycle:
         model: Any = None,
         scaler: Any = None,
         saver: Saver | None = None,
-        loop_state: Mapping[str, Any] | None = None,
+        user_state: Mapping[str, Any] | None = None,
         save_frozen: bool = True,
         profile: bool = False,
         defaults: Iterable[TrainerHook] = (),
@@ -80,6 +77,9 @@ class Lifecycle:
         self.ranks = ranks
         self.model = model
         self.state = RunState(ranks)
+        self.position = self.state.position
+        self.pending = self.state.pending
+        self.history = self.state.history
         self.captures = Captures(model)
         self.replicas = Replicas(model) if ranks.size > 1 and is_module(model) else None
         access = TrainingAccess(
@@ -96,22 +96,41 @@ class Lifecycle:
             counts_steps=optimizers.first is not None and optimizers.first.sees_updates,
         )
         self.sender = Sender(self.state, optimizers, ranks, host, access)
-        self.roster = Roster(hooks, self.sender, self.state, self.captures, defaults, profile)
+        self.wants = self.sender.wants
+        self.hooks = RunHooks(hooks, self.sender, self.state, self.captures, defaults, profile)
         self.rows = Rows(self.state, self.sender, optimizers, ranks)
-        self.epoch_watch = EpochWatch(self.sender.table, self.state)
+        self.epoch_watch = EpochWatch(self.sender.wants, self.state)
         saver = saver or Saver()
         best_saves = BestSaves(access.best_saves, saver.path_of)
-        own = (LoopState(loop_state), best_saves, save_frozen)
-        self.snapshots = Snapshots(self.state, self.sender, optimizers, ranks, model, *own)
-        self.rollbacks = self.snapshots.rollbacks
-        self.checkpoints = Checkpoints(saver, self.state, self.sender, self.snapshots)
+        kept = (UserState(user_state), best_saves, save_frozen)
+        self.serializer = RunSerializer(self.state, self.sender, optimizers, ranks, model, *kept)
+        self.rollbacks = self.serializer.rollbacks
+        self.checkpoints = Checkpoints(saver, self.state, self.sender, self.serializer)
         self._save_points: SavePoints | None = None
         self._needed_at = -1  # the count of attempted updates at the last validation
         self._step_hooks: list[StepHooks] = []
 
     @property
     def is_running(self) -> bool:
-        return self.roster.status is Status.RUNNING
+        return self.hooks.status is Status.RUNNING
+
+    @property
+    def stopped(self) -> bool:
+        return self.state.stopped
+
+    @property
+    def has_folder(self) -> bool:
+        return self.checkpoints.saver.has_folder
+
+    @property
+    def access(self) -> TrainingAccess:
+        return self.sender.access
+
+    def check_owner(self) -> None:
+        """Raise if a newer run has taken over one of the hooks."""
+        self.hooks.owners.check()
+
+    # Starting
 
     def updates(self, members: list[Rates], clip_norm: float | None = None) -> Updates:
         replicas = None if self.optimizers.take_turns else self.replicas  # such loops toggle parameters all the time
@@ -119,34 +138,55 @@ class Lifecycle:
 
     def claim(self) -> None:
         """Take over the optimizers and the hooks from any earlier run."""
-        self.roster.claims.check()
+        self.check_owner()
         for rates in self.optimizers:
             earlier = _LIVE[rates.optimizer]() if rates.optimizer in _LIVE else None
             if earlier and earlier is not self:
                 earlier.finish("interrupted")
             _LIVE[rates.optimizer] = ref(self)
         if not self.is_running:
-            self.optimizers.note_given_groups()
-        self.roster.claim()
+            self.optimizers.record_given_groups()
+        self.hooks.claim()
+
+    def open_and_resume(self, resume: Resume) -> Snapshot | None:
+        """Lock the run's folder and load the checkpoint that `resume` asks for, which is returned."""
+        from hooklib.run.saving import resuming  # which needs torch
+
+        saver = self.checkpoints.saver
+        if resume is True and not saver.has_folder:
+            raise ValueError("resume=True needs a checkpoint_dir to look in. Pass one, or give resume a path.")
+        self.claim()
+        found = resuming.open_and_read(saver, resume, self.state.id, self.model, self.ranks)
+        if found is None:
+            self.state.adopt_id(self.ranks.on_first(lambda: self.state.id))
+            return None
+        path, checkpoint = found
+        is_finite = resuming.is_finite(checkpoint, self.model, self.ranks)
+        self.load(checkpoint, str(path))
+        if resuming.is_the_newest(saver, path):
+            self.checkpoints.mark_as_saved()
+        if not is_finite:
+            warn(f"The weights in {path} are not finite. The last finite ones are kept too: give resume their path.")
+        return checkpoint
 
     def load(self, snapshot: Mapping[str, Any], subject: str = "This state") -> None:
         """One that does not fit is refused, and changes nothing."""
-        self.snapshots.check(snapshot, subject)
+        self.serializer.check(snapshot, subject)
         self.claim()
-        self.snapshots.load(snapshot, subject)
+        self.serializer.load(snapshot, subject)
         self.rows.forget()
-        self.checkpoints.note_loaded()
+        self.checkpoints.clean_up_after_load()
         if self.is_running:
             self.optimizers.warn_of_other_rates()
 
-    def begin(self, *, hook_steps: bool = False, settles_at_steps: bool = False, **access: Any) -> None:
-        """Start, or go on. With `hook_steps`, the optimizers' own `step` drives the updates, and may also settle."""
+    def begin(self, *, hook_steps: bool = False, saves_at_steps: bool = False, **access: Any) -> None:
+        """Start, or go on. With `hook_steps`, the optimizers' own `step` drives the updates, and may also save."""
         self.claim()
         self.sender.update_access(**access)
         if hook_steps:
-            self._hook_steps(settles_at_steps)
+            self._hook_steps(saves_at_steps)
         self.state.clock.start()
-        self.roster.open()
+        self.hooks.open()
         self.sender.access.frozen.begin()  # after the hooks that freeze
         self.optimizers.warn_of_other_rates()
 
@@ -154,16 +194,18 @@ class Lifecycle:
         """Deliver what an error between two updates has cut off. An epoch's start and end come again by themselves."""
         self.rows.finish()
         self.checkpoints.finish_announcing()
-        if self.state.stopped and not self.state.position.awaits_the_epochs_end:
-            ending.call_periodic_hooks(self.sender, self.state.position.epoch)
+        if self.state.stopped and not self.position.awaits_the_epochs_end:
+            ending.call_periodic_hooks(self.sender, self.position.epoch)
+
+    # Epochs
 
     def enter_epoch(self) -> bool:
         """Go on with the open epoch, or else start one. Returns whether to train it."""
-        position = self.state.position
+        position = self.position
         if position.phase in (Phase.BETWEEN, Phase.STARTING):
             return self.start_epoch(position.epochs_done + 1)
         position.open_epoch()
-        self.snapshots.placement.follow()
+        self.serializer.placement.follow()
         if not self.sender.is_open("epoch"):
             self.sender.open_scope("epoch")
         return True
@@ -171,15 +213,15 @@ class Lifecycle:
     def start_epoch(self, number: int | None = None) -> bool:
         """Whether to train this epoch. If a hook skips it, or stops the run, it is over already."""
         state = self.state
-        self.roster.claims.check()
+        self.check_owner()
         state.position.start_epoch(number)
-        state.orders.epoch_done()
-        self.snapshots.placement.follow()
+        state.pending.epoch_done()
+        self.serializer.placement.follow()
         self.sender.open_scope("epoch")
         was_stopped = state.stopped
         self.sender.send(EpochStarted)
         state.position.open_epoch()
-        if state.orders.end_epoch or (state.stopped and not was_stopped):
+        if state.pending.end_epoch or (state.stopped and not was_stopped):
             self._leave_epoch()
             return False
         if self.replicas:
@@ -188,66 +230,110 @@ class Lifecycle:
 
     def ensure_epoch(self) -> None:
         """For loops that announce no epochs: whatever happens after one has ended starts the next."""
-        self.roster.claims.check()
-        if not self.state.position.in_epoch and not self.start_epoch():
-            self.state.position.open_epoch()
+        self.check_owner()
+        if not self.position.in_epoch and not self.start_epoch():
+            self.position.open_epoch()
+
+    def end_epoch(self, cut_short: bool = False) -> None:
+        """An epoch that is `cut_short` by a limit stays open, so that a higher limit can go on with it."""
+        sender = self.sender
+        if cut_short:
+            self.epoch_watch.warn_if_overdue()
+        with self._ending_early() if cut_short else nullcontext():
+            sender.send(EpochCompleted, cut_short=cut_short)
+        try:
+            if self.state.stopped:
+                ending.call_periodic_hooks(sender, self.position.epoch)
+        finally:
+            if cut_short:
+                self.position.cut_epoch_short()
+                sender.close_scope("epoch")
+            else:
+                self._leave_epoch()
 
     def block_steps(self) -> None:
         """Make whatever steps a host still takes do nothing."""
         for hooks in self._step_hooks:
             hooks.block()
 
-    def report(self, values: Mapping[str, float], mid_epoch: bool = False) -> None:
-        """Add a row, whose values are the same on all ranks."""
-        self.roster.claims.check()
-        if self.sender.wants[WeightsNeeded] and any(
-            one.routing.changes_weights for one in self.sender.wants[MetricsReported]
+    # Rows
+
+    def expect(self, expected: ExpectedMetrics) -> None:
+        """Tell hooks of the metrics that are to come."""
+        self.sender.expect(expected)
+
+    def check_metrics(self) -> None:
+        """All metrics are known by name now, so a hook that watches another raises."""
+        self.hooks.check_metrics()
+
+    def report(self, values: Mapping[str, float], mid_epoch: bool = False, names_complete: bool = False) -> None:
+        """Add a row, the same on all ranks. At the first with `names_complete`, metrics are checked."""
+        self.check_owner()
+        is_first_full_row = names_complete and not self.hooks.metrics_are_known
+        if is_first_full_row:
+            self.expect(evolve(self.state.metrics.expected, awaits_validation=False))
+        if self.wants[WeightsNeeded] and any(
+            handler.routing.changes_weights for handler in self.wants[MetricsReported]
         ):
             self._check_weights_that_may_be_kept()
         known = len(self.state.metrics)
         self.rows.add(values, mid_epoch)
-        if self.sender.table.measured_names and len(self.state.metrics) > known and self.roster.metrics_are_known:
-            self.roster.check_metrics()  # only now are the keys of a measure's mapping known
-        self.roster.check_metrics_of_latecomers()
+        if self.wants.measured_names and len(self.state.metrics) > known and self.hooks.metrics_are_known:
+            self.hooks.check_metrics()  # only now are the keys of a measure's mapping known
+        self.hooks.check_metrics_of_latecomers()
         if self._save_points:
-            self._save_points.note_row()
+            self._save_points.keep_the_rows_buffers()
         if mid_epoch:
-            self.epoch_watch.note_unended_epoch()
+            self.epoch_watch.warn_if_overdue()
+        if is_first_full_row:
+            self.check_metrics()
 
-    def end_epoch(self, cut_short: bool = False) -> None:
-        """An epoch that is `cut_short` by a limit stays open, so that a higher limit can go on with it."""
-        sender = self.sender
-        if cut_short:
-            self.epoch_watch.note_unended_epoch()
-        with self._ending_early() if cut_short else nullcontext():
-            sender.send(EpochCompleted, cut_short=cut_short)
-        try:
-            if self.state.stopped:
-                ending.call_periodic_hooks(sender, self.state.position.epoch)
-        finally:
-            if cut_short:
-                self.state.position.cut_epoch_short()
-                sender.close_scope("epoch")
-            else:
-                self._leave_epoch()
+    def validation(self) -> AbstractContextManager[None]:
+        """The scope of a validation whose values are then reported. Call `need_weights` first."""
+        return self.sender.validation()
 
-    def settle(self) -> None:
+    def open_validation(self) -> None:
+        """The same in two calls, for a host."""
+        if not self.sender.is_open("validation"):
+            self.need_weights()
+            self.sender.open_scope("validation")
+
+    def close_validation(self) -> None:
+        self.sender.close_validation()
+
+    # Between updates
+
+    def run_pending(self) -> None:
         """A point between updates, at which every hook has run."""
         if self.replicas:
             self.replicas.follow_freezing()
-        if self.state.orders.is_unsettled:
+        if self.pending.has_pending:
             self.rollbacks.carry_out()
             self.checkpoints.save_requested()
 
+    def roll_back(self) -> None:
+        """Carry out only the rollback and the snapshots that hooks have asked for."""
+        self.rollbacks.carry_out()
+
+    def save_last(self) -> None:
+        """Save because the run is ending, unless that was just done."""
+        self.checkpoints.save_last()
+
+    def check_can_save(self, whole: bool = True) -> None:
+        """Raise now for state that a save would refuse."""
+        self.checkpoints.check_can_save(whole)
+
     def need_weights(self) -> None:
         """Call this before a validation."""
-        self.snapshots.need_weights()
-        self._needed_at = self.state.position.attempts
+        self.serializer.need_weights()
+        self._needed_at = self.position.attempts
 
     def _check_weights_that_may_be_kept(self) -> None:
         """A hook may keep the weights of a row that had no validation."""
-        if self._needed_at != self.state.position.attempts:
+        if self._needed_at != self.position.attempts:
             self.need_weights()
+
+    # Ending
 
     def finish(
         self, reason: CompletionReason | None = None, error: BaseException | None = None, left_early: bool = False
@@ -255,7 +341,7 @@ class Lifecycle:
         """Send `RunCompleted` once, and let go of everything, whatever raises."""
         was_running = self.is_running
         try:
-            self.roster.close()
+            self.hooks.close()
             self._save_points = None
             while self._step_hooks:
                 self._step_hooks.pop().remove()
@@ -264,7 +350,7 @@ class Lifecycle:
         finally:
             self.state.clock.stop()
             if was_running:
-                self.optimizers.note_own_groups()
+                self.optimizers.record_own_groups()
             self.checkpoints.close()
 
     @contextmanager
@@ -274,32 +360,22 @@ class Lifecycle:
             yield
             if self.is_running:
                 self.need_weights()
-        except Signalled as signalled:
-            self.interrupt(signalled)
         except BaseException as error:
             self.finish(error=error)
             raise
         self.finish()
 
-    def interrupt(self, signalled: Signalled) -> NoReturn:
-        try:
-            self.settle()
-            self.checkpoints.save_last()
-        finally:
-            self.finish(error=signalled.outcome())
-        raise signalled.outcome() from None  # kept in a variable, it would form a cycle with its traceback
-
-    def _hook_steps(self, settles: bool) -> None:
+    def _hook_steps(self, saves: bool) -> None:
         optimizers = self.optimizers
         scaler = self.sender.access.scaler
-        if settles:
-            self._save_points = SavePoints(self.state, self.model, self.settle, optimizers.take_turns)
+        if saves:
+            self._save_points = SavePoints(self.state, self.model, self.run_pending, optimizers.take_turns)
         if optimizers.are_joint and (why := optimizers.why_updates_are_unseen()):
             raise ValueError(f"These optimizers cannot make one update: {why}.")
         for members in [list(optimizers)] if optimizers.are_joint else [[rates] for rates in optimizers]:
             updates = self.updates(members)
             joint = JointUpdate(updates, scaler) if len(members) > 1 else None
-            shared = (optimizers, updates, self.state, self.roster.claims, scaler, self._start_with_a_step)
+            shared = (optimizers, updates, self.state, self.hooks.owners, scaler, self._start_with_a_step)
             hooked = [rates for rates in members if rates.sees_updates]
             self._step_hooks += [StepHooks(rates, *shared, self._save_points, joint) for rates in hooked]
 
@@ -320,15 +396,15 @@ class Lifecycle:
             yield
 
     def _leave_epoch(self) -> None:
-        orders = self.state.orders
+        pending = self.pending
         for rates in self.optimizers:
             rates.refresh()  # so that a write as this epoch ends and one as the next begins count as two
-            if not rates.per_step and not orders.skip_scheduler:
+            if not rates.per_step and not pending.skip_scheduler:
                 rates.advance()
         self.optimizers.review_counter()
-        orders.pop_skip_scheduler()
-        orders.epoch_done()
-        self.state.position.leave_epoch()
+        pending.pop_skip_scheduler()
+        pending.epoch_done()
+        self.position.leave_epoch()
         self.sender.close_scope("epoch")
 
     def _complete(self, reason: CompletionReason | None, error: BaseException | None, left_early: bool) -> None:
@@ -336,7 +412,7 @@ class Lifecycle:
         sender = self.sender
         if reason is None and error is not None:
             reason = "failed" if isinstance(error, Exception) else "interrupted"
-        taken = self.roster.claims.lost  # hooks that were taken serve their new run
+        taken = self.hooks.owners.lost  # hooks that were taken serve their new run
         clean_up = ending.CleanUp(sender, () if taken else sender.wants[RunCompleted])
         try:
             try:

@@ -15,16 +15,16 @@ from hooklib.core import events as e
 from hooklib.core.hooks.hook import HookLike, TrainerHook, as_hooks
 from hooklib.core.metric_names import is_bookkeeping
 from hooklib.core.metrics import ExpectedMetrics
-from hooklib.run.delivery.host import Host
-from hooklib.run.history import sources
+from hooklib.run.history import history
 from hooklib.run.history.history import History, Row
+from hooklib.run.host import OwnHost
 from hooklib.run.lifecycle import Lifecycle
-from hooklib.run.rates.optimizers import Optimizers
+from hooklib.run.optimizers import Optimizers
 from hooklib.schedules import Constant
 
-HOST = Host(
+HOST = OwnHost(
     "replay",
-    obeys={"end_epoch": (e.EpochStarted,)},
+    steers_batches={"end_epoch": (e.EpochStarted,)},
     lacks=dict.fromkeys(
         ["skip_optimizer_step", "gradient_clip_norm", "disable_gradient_clipping"], "it makes no updates"
     ),
@@ -55,7 +55,7 @@ def replay(hooks: HookLike, source: Any, *, lr: float = 1.0) -> History:
     {2: 4, 3: 8}
     """
     checks.number("replay's lr", lr)
-    return replay_history(hooks, *sources.recorded(source), lr=lr)
+    return replay_history(hooks, *history.recorded(source), lr=lr)
 
 
 def replay_history(hooks: HookLike, recorded: History, is_own: bool, lr: float = 1.0) -> History:
@@ -68,27 +68,26 @@ def replay_history(hooks: HookLike, recorded: History, is_own: bool, lr: float =
     optimizers = Optimizers(_StandIn(dict.fromkeys(groups, lr)), Constant(), "epoch", hosted=False)
     metrics = tuple(name for name in names if not is_bookkeeping(name))
     run = Lifecycle(_copies(hooks), evolve(HOST, reports=metrics), optimizers, Ranks())
-    run.sender.expect(ExpectedMetrics(metrics))
+    run.expect(ExpectedMetrics(metrics))
     epochs = {row["epoch"] for row in rows}
     max_steps = rows[-1].get("step") if len(epochs) < len(rows) else None  # which then says more than the epochs
     with run.finishing():
         run.begin(max_epochs=max(epochs), max_steps=max_steps or None, is_replay=True, counts_steps=False)
-        run.settle()
-        run.roster.check_metrics()
+        run.run_pending()
+        run.check_metrics()
         _play(run, rows, from_start=is_own)
-    _note_changed_rates(run.state.history, recorded)
-    return run.state.history
+    _add_note_on_changed_rates(run.history, recorded)
+    return run.history
 
 
 def _play(run: Lifecycle, rows: Iterable[Row], from_start: bool) -> None:
-    state = run.state
-    position = state.position
+    position = run.position
     for epoch, group in itertools.groupby(rows, key=lambda row: row["epoch"]):
         if (from_start or position.epoch) and epoch - position.epoch <= _LONGEST_GAP:
-            while position.epoch < epoch - 1 and not state.stopped:
+            while position.epoch < epoch - 1 and not run.stopped:
                 if run.start_epoch():
                     run.end_epoch()
-        if state.stopped:
+        if run.stopped:
             return
         if not run.start_epoch(epoch):
             continue
@@ -98,11 +97,11 @@ def _play(run: Lifecycle, rows: Iterable[Row], from_start: bool) -> None:
             values = {name: value for name, value in row.items() if not is_bookkeeping(name)}
             if values:
                 run.report(values, mid_epoch=row is not epoch_rows[-1])
-                run.settle()
-            if state.stopped:
+                run.run_pending()
+            if run.stopped:
                 break
         run.end_epoch()
-        run.settle()
+        run.run_pending()
 
 
 def _copies(hooks: HookLike) -> list[TrainerHook]:
@@ -113,7 +112,7 @@ def _copies(hooks: HookLike) -> list[TrainerHook]:
         raise
 
 
-def _note_changed_rates(result: History, recorded: History) -> None:
+def _add_note_on_changed_rates(result: History, recorded: History) -> None:
     happened = {(d.epoch, d.step, d.directive) for d in recorded.decisions}
     last = result.rows[-1] if result.rows else {"epoch": 0, "step": 0}
     for decision in result.decisions:

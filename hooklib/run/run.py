@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
 
-from hooklib.backend.ranks import Ranks
+from hooklib.backend.ranks import Ranks, reduce_means
 from hooklib.core import checks
 from hooklib.core import events as e
 from hooklib.core.directives import TrainingDirective
@@ -17,16 +17,15 @@ from hooklib.core.dispatch.calling import merged
 from hooklib.core.dispatch.handler import Need, title
 from hooklib.core.errors import HooklibWarning, warn
 from hooklib.core.metric_names import is_validation
-from hooklib.core.metrics import as_number
+from hooklib.core.metrics import Mean, as_number
 from hooklib.core.registry import HookRegistry
-from hooklib.run.delivery.host import Host
+from hooklib.run.course import Course
 from hooklib.run.history.history import History
+from hooklib.run.host import Host
 from hooklib.run.lifecycle import Lifecycle
-from hooklib.run.rates.optimizers import Optimizers
-from hooklib.run.saving.signals import Signalled, Signals
-from hooklib.run.state.last_checks import LastChecks
-from hooklib.run.state.means import Mean, reduce_means
-from hooklib.run.stepping import Stepping
+from hooklib.run.optimizers import Optimizers
+from hooklib.run.signals import Signalled
+from hooklib.run.stepping import LastChecks, Stepping
 
 _LONG_WAIT = 60.0  # seconds
 E = TypeVar("E", bound=e.TrainingEvent)
@@ -59,7 +58,7 @@ class Run:
         self._attempts = self._state.position.attempts  # at the last `BatchCompleted`
         self._in_with = False
         self._signalled: int | None = None  # a signal that had come when the loop's body was left
-        self._note_resume()
+        self._start_from_the_state()
 
     @property
     def history(self) -> History:
@@ -69,7 +68,7 @@ class Run:
     @property
     def hooks(self) -> HookRegistry:
         """The run's hooks. One that is added takes part from then on."""
-        return self._run.roster.registry
+        return self._run.hooks.registry
 
     @property
     def lr(self) -> list[float]:
@@ -96,7 +95,7 @@ class Run:
         checks.whole_number("The number of epochs", n)
         self._check_open()
         self._run.sender.update_access(max_epochs=n)
-        return self._driven("epochs", functools.partial(self._epochs, n))
+        return self._driven("epochs", Course(self._run, max_epochs=n), self._epochs)
 
     def steps(self, n: int) -> Iterator[int]:
         """The numbers 1 to `n`, one for each pass of your loop's body. After a resume they go on with the next.
@@ -113,7 +112,7 @@ class Run:
         checks.whole_number("The number of steps", n)
         self._check_open()
         self._stepping.check(n)
-        return self._driven("steps", functools.partial(self._stepping, n))
+        return self._driven("steps", Course(self._run, max_passes=n), functools.partial(self._stepping, n))
 
     def report(self, row: Mapping[str, Any] | None = None, **values: Any) -> None:
         """Add a row to the history. Outside `epochs` and `steps`, that ends an epoch.
@@ -138,16 +137,14 @@ class Run:
             return
         by_passes = self._state.position.passes is not None
         run.ensure_epoch()
-        run.report(new, mid_epoch=by_passes)
-        if not run.roster.metrics_are_known:
-            run.roster.check_metrics()
+        run.report(new, mid_epoch=by_passes, names_complete=True)
         if by_passes:
             if self._stepping.is_at_the_top:
-                run.settle()
+                run.run_pending()
         elif self._loop is None:
             run.end_epoch()
-            run.settle()
-        run.rollbacks.carry_out()
+            run.run_pending()
+        run.roll_back()
 
     def emit(self, event_type: type[E], /, **payload: Any) -> tuple[E, TrainingDirective | None]:
         """Send an event. Returns it as the hooks left it, and their merged directive.
@@ -172,12 +169,12 @@ class Run:
             payload.setdefault("captures", run.captures.take())
         if event_type is e.LossComputed:
             payload.setdefault("backward_loss", payload.get("loss"))
-        event, verdicts = run.sender.emit(event_type, payload)
+        event, directives = run.sender.emit(event_type, payload)
         if event_type is e.BatchCompleted:
             if self._attempts != self._state.position.attempts:  # so this is a point between updates
-                run.rollbacks.carry_out()
+                run.roll_back()
             self._attempts = self._state.position.attempts
-        return event, merged(verdicts)
+        return event, merged(directives)
 
     @contextmanager
     def validating(self) -> Iterator[None]:
@@ -185,23 +182,23 @@ class Run:
         self._check_open()
         self._run.ensure_epoch()
         self._meet_for_a_validation(is_own=True)
-        with self._run.sender.validation():
+        with self._run.validation():
             yield
 
     def state_dict(self) -> dict[str, Any]:
         """All that a resume needs, with the state of the model, optimizer, scheduler and scaler if given."""
-        self._run.roster.claims.check()
-        return self._run.snapshots.whole()
+        self._run.check_owner()
+        return self._run.serializer.whole()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state` that `state_dict` gave. One that does not fit is refused, and changes nothing."""
         self._run.load(state)
-        self._note_resume()
+        self._start_from_the_state()
 
     def close(self) -> None:
         """Send `RunCompleted`, and take the run off the optimizer. A second call does nothing."""
         run = self._run
-        if not run.is_running or run.roster.claims.lost:
+        if not run.is_running or run.hooks.owners.lost:
             run.finish("interrupted")
         elif self._loop and not self.stopped:
             run.finish("interrupted", left_early=True)
@@ -214,8 +211,8 @@ class Run:
                 for rates in run.optimizers:
                     rates.refresh()  # what the loop wrote after its last update may call for a warning
                 self._warn_of_idle_hooks()
-                run.settle()
-                run.checkpoints.save_last()
+                run.run_pending()
+                run.save_last()
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -226,7 +223,7 @@ class Run:
         self._in_with = False
         if self._signalled and self._run.is_running:
             self._prepare_to_save_on_the_way_out()
-            self._run.interrupt(Signalled(self._signalled))
+            Course(self._run).interrupt(Signalled(self._signalled))
         if error is None:
             self.close()
         else:
@@ -242,59 +239,49 @@ class Run:
     def __reduce__(self) -> tuple[Any, ...]:
         if self._run.is_running:
             raise TypeError("A run that is open cannot be pickled or copied. Close it first, or take its state_dict().")
-        return _closed, (self._run.sender.host.name, self._run.snapshots.record(), self.lr)
+        return _closed, (self._run.sender.host.name, self._run.serializer.record(), self.lr)
 
     def _meet_for_a_validation(self, is_own: bool) -> bool:
         """One rank may validate alone while the others wait in `report`, but all must roll back together."""
         run = self._run
-        if run.sender.wants[e.WeightsNeeded] and run.ranks.size > 1:
+        if run.wants[e.WeightsNeeded] and run.ranks.size > 1:
             is_own = any(run.ranks.maximum(is_own))
         if is_own:
             run.need_weights()
         return is_own
 
-    def _note_resume(self) -> None:
-        self._stepping.note_resume()
+    def _start_from_the_state(self) -> None:
+        self._stepping.start_from_the_state()
         self._was_resumed = bool(self._state.position.epoch)
         self._resumed_in_epoch = self._state.position.in_epoch
-        self._last_checks = LastChecks(self._state, self._run.sender.access.counts_steps)
+        self._last_checks = LastChecks(self._state, self._run.access.counts_steps)
 
-    def _epochs(self, n: int, signals: Signals | None) -> Iterator[int]:
-        run = self._run
-        position = self._state.position
-        position.go_by_epochs()
+    def _epochs(self, course: Course) -> Iterator[int]:
+        self._state.position.go_by_epochs()
         self._prepare_loop()
-        while position.in_epoch or (position.epoch < n and not self.stopped):
-            if position.in_epoch or run.start_epoch():
-                run.settle()
-                yield position.epoch
-                if not run.is_running:
-                    return
-                run.end_epoch()
-            run.settle()
-            if signals:
-                signals.check()
+        for epoch in course.epochs():
+            self._run.run_pending()
+            yield epoch
 
     def _driven(
-        self, loop: Literal["epochs", "steps"], numbers: Callable[[Signals | None], Iterator[int]]
+        self, loop: Literal["epochs", "steps"], course: Course, numbers: Callable[[Course], Iterator[int]]
     ) -> Iterator[int]:
         """The numbers, and then the run's end, however it comes. A run that saves is given the signals."""
         run = self._run
-        signals = Signals(run.ranks)
-        saves_on_signal = run.checkpoints.saver.has_folder
+        signals = course.signals
         self._loop = loop
         if not run.sender.has_opened("epoch"):
             self._state.clock.start()  # the time since `attach` was not training
         try:
-            if saves_on_signal:
+            if run.has_folder:
                 signals.install()
-            yield from numbers(signals if saves_on_signal else None)
-            if saves_on_signal and run.is_running:
+            yield from numbers(course)
+            if run.is_running:
                 signals.check()
             self._loop = None
             self.close()
         except Signalled as signalled:
-            run.interrupt(signalled)
+            course.interrupt(signalled)
         except GeneratorExit:
             if run.ranks.size == 1 and not self.stopped:  # its loader's workers may have died of the signal
                 self._signalled = signals.received
@@ -311,7 +298,7 @@ class Run:
         try:
             if self._signalled and self._run.is_running:
                 self._prepare_to_save_on_the_way_out()
-                self._run.checkpoints.save_last()
+                self._run.save_last()
                 warn("The loop was left after a signal, and the run is saved. To exit too, loop inside `with run:`.")
             self.close()
         except HooklibWarning:
@@ -338,7 +325,7 @@ class Run:
             warn(f"The run has stopped, so there are no more epochs: {self.history.stop_reason}")
 
     def _check_open(self) -> None:
-        self._run.roster.claims.check()
+        self._run.check_owner()
         if not self._run.is_running:
             raise ValueError(
                 "This run is closed. Attach a new one; to go on from here, give it this one's state_dict()."
@@ -348,10 +335,10 @@ class Run:
         if self.stopped or not self._state.position.epoch:
             return
         unsent = self._unsent()
-        for handler in self._run.sender.table.handlers:
+        for handler in self._run.wants.handlers:
             if not handler.routing.optional and unsent.issuperset(handler.needs):
                 warn(f"{handler.name} never ran: this loop never sent {title(handler.needs[0])}.")
-            elif not self._run.sender.access.counts_steps and any(gate.reads_steps for gate in handler.every_gate()):
+            elif not self._run.access.counts_steps and any(gate.reads_steps for gate in handler.every_gate()):
                 warn(f"A gate of {handler.name} counts steps, but this run has seen none. Count epochs instead.")
 
     def _unsent(self) -> set[Need]:
@@ -376,7 +363,7 @@ class Run:
 def _closed(host: str, record: Mapping[str, Any], rates: list[float]) -> Run:
     """A closed run with this history. Users' pickles name this function."""
     lifecycle = Lifecycle((), Host(host), Optimizers(None, None, "epoch", hosted=True), Ranks())
-    lifecycle.snapshots.load_record(record)
+    lifecycle.serializer.load_record(record)
     run = Run(lifecycle)
     run._last_rates = rates
     return run

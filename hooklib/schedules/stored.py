@@ -36,7 +36,7 @@ def dump(schedule: RateFunction) -> dict[str, Any]:
     if kind in _KINDS.values():
         values = {attribute.name: getattr(schedule, attribute.name) for attribute in fields(kind)}
         inner = {name: dump(values[name]) for name in _NESTED if name in values}
-        if all("type" in one for one in inner.values()):
+        if all("type" in part for part in inner.values()):
             return {"type": kind.__name__, **values, **inner}
     return {"source": show(schedule)}
 

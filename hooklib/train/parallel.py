@@ -48,8 +48,8 @@ def prepare(model: torch.nn.Module, optimizer: Any, device: torch.device, ranks:
         raise ValueError(f"The optimizer has none of this model's parameters, so nothing would train. Build it {when}.")
     outside = outside_parameters(model, optimizer).values()
     devices.move_in_place([parameter for parameter in outside if not is_sharded(parameter)], device)
-    for one in each_optimizer(optimizer):
-        devices.move_state(one)
+    for member in each_optimizer(optimizer):
+        devices.move_state(member)
     if ranks.size == 1 or spread:
         return model
     return torch.nn.parallel.DistributedDataParallel(model, device_ids=[device] if device.type == "cuda" else None)

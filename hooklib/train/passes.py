@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
 
-from hooklib.backend import cuda_graphs, gradients, randomness, trees
+from hooklib.backend import gradients, randomness, trees
+from hooklib.backend.data.batches import weight_of
 from hooklib.backend.weights import preserved_values
 from hooklib.core.dispatch.calling import blame, collect
 from hooklib.core.dispatch.handler import Handler
-from hooklib.core.errors import warn
 from hooklib.core.events import BackwardCompleted, BatchPrepared, ForwardCompleted, LossComputed
-from hooklib.core.hooks.state import state_of
 from hooklib.run.lifecycle import Lifecycle
+from hooklib.train.objective import Extras, Objective, reported
 from hooklib.train.precision import Precision
-from hooklib.train.scoring.objective import Extras, Objective, reported, weight_of
 from hooklib.train.window import Window
 
 Pass = tuple[Tensor, Any, Any, Extras | None]  # the loss, the weight, the outputs, and what came with the loss
@@ -33,8 +32,8 @@ class Passes:
     def __init__(self, run: Lifecycle, objective: Objective, precision: Precision, window: Window) -> None:
         self._model = run.model
         self._sender = run.sender
-        self._wants = run.sender.wants
-        self._orders = run.state.orders
+        self._wants = run.wants
+        self._pending = run.pending
         self._replicas = run.replicas
         self._captures = run.captures
         self._objective = objective
@@ -42,7 +41,7 @@ class Passes:
         self._is_mixed = precision.name != "fp32"
         self._scaler = precision.scaler
         self._window = window
-        self._buffers = cuda_graphs.GradientBuffers() if objective.uses_cuda_graphs else None
+        self._buffers = gradients.GradientBuffers() if objective.uses_cuda_graphs else None
         self.are_plain = self._replicas is None and self._buffers is None  # unless there are `wrap_step` hooks
         self.unsynchronised: tuple[Any, Any, Any] | None = None  # the last batch, if its gradients have stayed here
         self.left_gradients = False  # whether a pass that failed may have added to them
@@ -54,7 +53,7 @@ class Passes:
                 backward_loss, passed = self._forward(batch, inputs, targets, is_last)
         else:
             backward_loss, passed = self._forward(batch, inputs, targets, is_last)
-        if self._orders.skip_batch:
+        if self._pending.skip_batch:
             raise BatchSkipped
         if self._scaler:
             backward_loss = self._scaler.scale(backward_loss)
@@ -92,8 +91,8 @@ class Passes:
     def wrapped(self, batch: Any, inputs: Any, targets: Any, is_last: bool, due: bool) -> Pass:
         """The pass inside `wrap_step` hooks and, short of an update, without traffic between DDP's ranks."""
         passes: list[Pass] = []
-        wrappers = self._sender.table.step_wrappers
-        may_accumulate = bool(wrappers) or not due or self._window.size > 0 or self._orders.defer
+        wrappers = self._sender.wants["wrap_step"]
+        may_accumulate = bool(wrappers) or not due or self._window.size > 0 or self._pending.defer
         replicas = self._replicas
 
         def forward_backward(*, sync: bool = True) -> Tensor:
@@ -121,33 +120,6 @@ class Passes:
             raise
         return passes[0]
 
-    def again(self, batch: Any, inputs: Any, targets: Any, is_last: bool, due: bool) -> Pass:
-        """After an error in the first attempt. What this one moves, that one had moved too, and is now moved twice."""
-        number = self._sender.identity().global_batch_step
-        hooks = self._hooks_of_the_first_attempt()
-        before = self._side_effects(hooks)
-        counts_wrappers = any(gate.state for one in self._sender.table.step_wrappers for gate in one.every_gate())
-        passed = None
-        try:
-            with suppress(BatchSkipped):
-                passed = self.wrapped(batch, inputs, targets, is_last, due)
-        except Exception as error:
-            if self._replicas or (self.left_gradients and self._window.size):
-                raise
-            if not self._window.size:
-                gradients.drop_gradients(gradients.parameters_of(self._sender.access.optimizers))
-            self.left_gradients = False
-            warn(f"Batch {number} raised {error!r} again. It is left out, and the run goes on.")
-            raise BatchSkipped from None
-        if counts_wrappers or self._side_effects(hooks) != before:
-            warn(
-                f"The run is not exact: an error cut off the pass over batch {number}, which has now drawn its random "
-                "numbers or been counted twice. For the exact run, resume from a checkpoint."
-            )
-        if passed is None:
-            raise BatchSkipped
-        return passed
-
     def synchronise(self) -> None:
         """A window has closed early. A pass that adds nothing makes the ranks exchange their gradients."""
         assert self.unsynchronised
@@ -173,20 +145,6 @@ class Passes:
         elif extras:
             extras = {**extras, **trees.tree_map(_copy, reported(extras))}
         return _copy(loss), weight, outputs, extras
-
-    def _hooks_of_the_first_attempt(self) -> list[Handler]:
-        unfinished = self._sender.unfinished
-        wrappers = self._sender.table.step_wrappers
-        if unfinished.among(ForwardCompleted) and not wrappers:
-            return unfinished.served(ForwardCompleted)
-        if unfinished.among(LossComputed) and not wrappers:
-            return [*self._wants[ForwardCompleted], *unfinished.served(LossComputed)]
-        return [*wrappers, *self._wants[ForwardCompleted], *self._wants[LossComputed]]
-
-    def _side_effects(self, hooks: list[Handler]) -> str:
-        streams = randomness.capture(self._sender.access.device)
-        buffers = [*self._model.buffers(), *self._objective.modules.state_dict().values()]
-        return trees.fingerprint([streams, buffers, state_of(hooks).state_dict()])
 
 
 def _copy(leaf: Any) -> Any:

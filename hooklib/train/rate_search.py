@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from attrs import define, field
 
-from hooklib.backend import gradients, loaders, randomness, weights
-from hooklib.backend.wrappers import bare_optimizer, outside_parameters
+from hooklib.backend import gradients, randomness, weights
+from hooklib.backend.data import loaders
+from hooklib.backend.wrappers import bare_optimizer
 from hooklib.core import checks
 from hooklib.core.directives import TrainingDirective, stop
 from hooklib.core.errors import require, warn
 from hooklib.core.events import MetricsReported
 from hooklib.core.transformers.routing import on
-from hooklib.train.scoring.modules import SideModules
+from hooklib.train.objective import SideModules
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -100,13 +101,12 @@ def search(build: Callable[..., Any], optimizer: Any, train: Any, start: float, 
 
 @contextmanager
 def leaving_no_trace(model: Any, optimizer: Any, modules: SideModules, device: torch.device) -> Iterator[None]:
-    copied = weights.copy_weights(model)
+    copied = weights.WeightsCopy.take(model, optimizer, frozen=None)
     with ExitStack() as stack:
         stack.enter_context(randomness.preserved_randomness(device))
         stack.enter_context(weights.preserved_modes(model))
-        stack.enter_context(weights.preserved_values(list(outside_parameters(model, optimizer).values())))
         stack.enter_context(modules.preserved())
-        stack.callback(weights.load, model, copied)
+        stack.callback(copied.restore, model, optimizer, None, "find_lr")
         held = {parameter: parameter.grad for parameter in [*model.parameters(), *gradients.parameters_of(optimizer)]}
         gradients.drop_gradients(held)
         try:

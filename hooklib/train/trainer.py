@@ -14,10 +14,14 @@ from typing import Any, Literal
 import torch
 
 from hooklib.algorithms.schedule_free import ScheduleFree
-from hooklib.backend import randomness
-from hooklib.backend.loaders import side_pass
-from hooklib.backend.moving import mover
-from hooklib.backend.schedule_free import evaluation_weights, is_schedule_free
+from hooklib.backend import devices, randomness
+from hooklib.backend.data.batches import check_data
+from hooklib.backend.data.feed import Feed
+from hooklib.backend.data.loaders import side_pass
+from hooklib.backend.data.splitting import Splitter
+from hooklib.backend.data.workers import outliving_signals
+from hooklib.backend.devices import mover
+from hooklib.backend.optimizers import evaluation_weights, is_schedule_free
 from hooklib.backend.wrappers import bare_model, bare_optimizer, each_optimizer, is_a
 from hooklib.core import checks
 from hooklib.core import events as e
@@ -27,38 +31,31 @@ from hooklib.core.hooks import signatures
 from hooklib.core.hooks.hook import HookLike, TrainerHook, as_hook
 from hooklib.core.registry import HookRegistry
 from hooklib.reporting.progress import ProgressBar
-from hooklib.run.delivery.host import NO_FOLDER, Host, Lacks
+from hooklib.run.course import Course
 from hooklib.run.evaluating import as_in_validation
 from hooklib.run.history.history import History
+from hooklib.run.host import NO_FOLDER, Lacks, OwnHost, without
 from hooklib.run.lifecycle import Lifecycle
-from hooklib.run.rates.optimizers import Optimizers
-from hooklib.run.resuming import Resume, open_and_resume
-from hooklib.run.saving.folder import FolderSaver
-from hooklib.run.saving.signals import Signals
-from hooklib.run.state.position import Position
-from hooklib.run.state.run_state import RunState
+from hooklib.run.optimizers import Optimizers
+from hooklib.run.saving.checkpoints import Resume
+from hooklib.run.saving.saver import FolderSaver
+from hooklib.run.state import Position, RunState
 from hooklib.train import parallel, rate_search
-from hooklib.train.data import devices
-from hooklib.train.data.batches import check_data
-from hooklib.train.data.feed import Feed
-from hooklib.train.data.splitting import Splitter
-from hooklib.train.data.workers import outliving_signals
-from hooklib.train.loop import Loop, Pause
-from hooklib.train.plan import Plan
+from hooklib.train.loop import Loop, LoopState
+from hooklib.train.objective import Extras, Objective
 from hooklib.train.precision import Precision, PrecisionName
-from hooklib.train.row_schedule import RowSchedule
-from hooklib.train.scoring.objective import Extras, Objective
-from hooklib.train.scoring.prediction import predict
-from hooklib.train.scoring.scores import Scores, batch_metrics, metric_functions, named_metrics
-from hooklib.train.scoring.validation import Evaluator
+from hooklib.train.retry import Retry
+from hooklib.train.rows import Plan, RowSchedule
+from hooklib.train.scores import Scores, batch_metrics, metric_functions, named_metrics
 from hooklib.train.step import TrainStep
+from hooklib.train.validation import Evaluator, predict
 from hooklib.train.window import Window
 
 Unit = Literal["epoch", "step"]
-HOST = Host(
+HOST = OwnHost(
     "Trainer",
     sends=(*e.STEP_EVENTS, *e.CHECKPOINT_EVENTS, "batch", "validation", "wrap_step"),
-    obeys=dict.fromkeys(actions_on("batches"), (e.TrainingEvent,)),
+    steers_batches=dict.fromkeys(actions_on("batches"), (e.TrainingEvent,)),
     advice="for an event of your own, use attach and run.emit",
 )
 _NO_VALIDATION: Lacks = dict.fromkeys([e.ValidationCompleted, "validation"], "fit has no val data")
@@ -141,7 +138,7 @@ class Trainer:
         self._declared = (metric_names,) if isinstance(metric_names, str) else tuple(metric_names or ())
         self._progress = progress
         self._unit_unsaid = scheduler is not None and schedule_unit is None
-        self._host = HOST.without(NO_FOLDER) if checkpoint_dir is None else HOST
+        self._host = without(HOST, NO_FOLDER) if checkpoint_dir is None else HOST
         ranks = parallel.join(self._device)
         network = parallel.prepare(model, optimizer, self._device, ranks)
         saver = None
@@ -170,13 +167,13 @@ class Trainer:
         window = Window(self._accumulate, [rates.optimizer for rates in members], self._scores.means, ranks)
         updates = self._run.updates(members, self._clip_norm)
         self._step = TrainStep(self._run, updates, self._objective, self._precision, self._scores, window)
-        self._pause = Pause()
+        self._retry = Retry(self._run, self._step, self._objective)
+        self._left_off = LoopState()
         self._stop_cleared = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_built = "_stop_cleared" in vars(self)
-        is_own = name in ("model", "optimizer", "device") or type(self) is Trainer  # a subclass may use the other names
-        if is_built and is_own and name in _ARGUMENTS and value is not vars(self).get(name):
+        if is_built and name in _ARGUMENTS and value is not vars(self).get(name):
             warn(
                 f"Setting trainer.{name} has no effect. Build a new Trainer with it, "
                 "and to go on from here, resume from a checkpoint."
@@ -186,12 +183,12 @@ class Trainer:
     @property
     def hooks(self) -> HookRegistry:
         """The hooks, which can be changed at any time."""
-        return self._run.roster.registry
+        return self._run.hooks.registry
 
     @property
     def history(self) -> History:
         """The rows and the journal of all calls of `fit`."""
-        return self._run.state.history
+        return self._run.history
 
     def fit(
         self,
@@ -222,19 +219,16 @@ class Trainer:
             raise ValueError("With max_steps, say what the scheduler counts: schedule_unit='step' or 'epoch'.")
         check_data("The training data", train)
         run = self._run
-        signals = Signals(run.ranks)
-        run.sender.use_host(self._host.without(_NO_VALIDATION) if val is None else self._host)
-        try:
-            with self._evaluator.beside(train), run.finishing():
-                loop = self._assemble(plan, train, val, resume, signals)
-                lacks_only_its_end = self._pause.random is not None and not run.state.position.awaits_the_epochs_end
-                is_done = loop.is_over() and not lacks_only_its_end
-                if is_done:
-                    warn(_nothing_to_do(run.state))
-                if resume or not is_done:  # a finished run that was just loaded still ends as it did, with its clean-up
-                    self._train(loop)
-        finally:
-            signals.restore()
+        course = Course(run, max_epochs, max_steps)
+        run.sender.use_host(without(self._host, _NO_VALIDATION) if val is None else self._host)
+        with self._evaluator.beside(train), course.to_the_end():
+            loop = self._assemble(plan, course, train, val, resume)
+            lacks_only_its_end = self._left_off.random is not None and not run.position.awaits_the_epochs_end
+            is_done = course.is_over() and not lacks_only_its_end
+            if is_done:
+                warn(_nothing_to_do(run.state))
+            if resume or not is_done:  # a finished run that was just loaded still ends as it did, with its clean-up
+                self._train(loop, plan)
         return self.history
 
     def evaluate(
@@ -289,7 +283,7 @@ class Trainer:
             split_data=self._evaluator.splitter.wanted,
             progress=False,
         )
-        optimizer = self._run.sender.access.optimizers
+        optimizer = self._run.access.optimizers
         with rate_search.leaving_no_trace(self._model, optimizer, objective.modules, self._device):
             return rate_search.search(build, optimizer, train, start, end, steps)
 
@@ -299,74 +293,74 @@ class Trainer:
         self._stop_cleared = True
 
     def _weights_to_score(self, averaged: bool) -> AbstractContextManager[None]:
-        access = self._run.sender.access
+        access = self._run.access
         if not averaged:
             return evaluation_weights(access.optimizers)
-        self._run.roster.claims.check()
+        self._run.check_owner()
         if not access.averaged_weights:
             raise ValueError("There is no average: add EMA or SWA to the hooks, and fit until it has started.")
         return as_in_validation(access)
 
-    def _assemble(self, plan: Plan, train: Any, val: Any, resume: Resume, signals: Signals) -> Loop:
+    def _assemble(self, plan: Plan, course: Course, train: Any, val: Any, resume: Resume) -> Loop:
         run = self._run
-        position = run.state.position
-        rows = RowSchedule(run, plan, self._scores, self._evaluator, val, signals, self._declared)
-        if checkpoint := open_and_resume(run, resume):
-            self._step.forget()
-            self._pause = Pause.from_checkpoint(checkpoint, run, self._scores, self._objective.modules)
+        position = run.position
+        rows = RowSchedule(run, plan, self._scores, self._evaluator, val, course, self._declared)
+        if checkpoint := run.open_and_resume(resume):
+            self._retry.forget()
+            self._left_off = LoopState.from_checkpoint(checkpoint, run, self._scores, self._objective.modules)
         if self._stop_cleared:
             run.state.clear_stop()
             self._stop_cleared = False
         plan.check_lasts(train, val, position)
-        if self._pause.rows:
-            rows.load_state_dict(self._pause.rows)
-        place = self._pause.place_in(train, position)
-        feed = Feed(train, self._evaluator.splitter, self._device, self._evaluator.move, signals, place)
+        if self._left_off.rows:
+            rows.load_state_dict(self._left_off.rows)
+        place = self._left_off.place_in(train, position)
+        feed = Feed(train, self._evaluator.splitter, self._device, self._evaluator.move, course.signals.has_come, place)
         feed.wake(position.epoch)
         self._step.window.expect(feed.sizes_agree)
-        return Loop(run, plan, feed, self._step, rows, self._scores, self._objective.modules, signals)
+        return Loop(run, course, feed, self._step, self._retry, rows, self._scores, self._objective.modules)
 
-    def _train(self, loop: Loop) -> None:
+    def _train(self, loop: Loop, plan: Plan) -> None:
         run = self._run
         feed = loop.feed
-        passes = functools.partial(_passes, feed, run.state.position, self._evaluator)
+        passes = functools.partial(_passes, feed, run.position, self._evaluator)
         run.checkpoints.include(loop.state_dict)
-        run.state.position.accumulate(self._accumulate)
-        if self._pause.random:
-            randomness.restore(self._pause.random, self._device)
+        run.position.accumulate(self._accumulate)
+        if self._left_off.random:
+            randomness.restore(self._left_off.random, self._device)
         if not (self._model.training and bare_model(self._model).training):
             run.model.train()
         loop.step.begin(functools.partial(_first_checks, run, loop.rows))
         run.sender.pick_up()
-        loop.signals.install()
+        loop.course.signals.install()
         try:
             run.begin(
                 model=self._model,
                 device=self._device,
-                max_epochs=loop.plan.max_epochs,
-                max_steps=loop.plan.max_steps,
+                max_epochs=plan.max_epochs,
+                max_steps=plan.max_steps,
                 loss_fn=self._objective.loss_fn,
                 batches_per_epoch=feed.length,
                 training_passes=None if isinstance(feed.original, Iterator) else passes,
             )
-            self._watch_for_epochs(loop)
+            self._watch_for_epochs(loop, plan)
             with outliving_signals([feed.data, *loop.rows.validation_data]):
                 loop()
-                run.checkpoints.save_last()
-            loop.signals.check()
+                run.save_last()
+            loop.course.signals.check()
         except BaseException:
-            self._pause = loop.pause(randomness.capture(self._device))
+            self._left_off = loop.left_off(randomness.capture(self._device))
             raise
         else:
-            self._pause = loop.pause()
+            self._left_off = loop.left_off()
         finally:
-            loop.step.put_aside()
+            loop.retry.put_aside()
 
-    def _watch_for_epochs(self, loop: Loop) -> None:
-        max_steps = loop.plan.max_steps if loop.plan.max_epochs is None else None
+    def _watch_for_epochs(self, loop: Loop, plan: Plan) -> None:
+        max_steps = plan.max_steps if plan.max_epochs is None else None
         length = loop.feed.length
         self._run.epoch_watch.expect(max_steps, length and math.ceil(length / self._accumulate))
-        if loop.plan.max_steps and isinstance(loop.feed.original, Iterator):
+        if plan.max_steps and isinstance(loop.feed.original, Iterator):
             self._run.epoch_watch.warn("on an iterator the whole run is one epoch")
 
 
@@ -375,7 +369,7 @@ _ARGUMENTS = inspect.signature(Trainer).parameters.keys() - {"hooks"}
 
 def _default_hooks(optimizer: Any, progress: bool) -> list[TrainerHook]:
     hooks: list[TrainerHook] = [ProgressBar()] if progress else []
-    if any(is_schedule_free(bare_optimizer(one)) for one in each_optimizer(optimizer)):
+    if any(is_schedule_free(bare_optimizer(member)) for member in each_optimizer(optimizer)):
         hooks.append(as_hook(ScheduleFree()))
     return hooks
 
@@ -390,15 +384,15 @@ def _passes(feed: Feed, position: Position, evaluator: Evaluator) -> Iterator[Ca
 def _first_checks(run: Lifecycle, rows: RowSchedule, extras: Extras | None) -> None:
     """What the first pass lets us know before any update."""
     rows.check_metrics(extras)
-    if run.checkpoints.saver.has_folder:
-        run.checkpoints.check_can_save()
+    if run.has_folder:
+        run.check_can_save()
 
 
 def _check_torch_objects(model: Any, optimizer: Any) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {model!r}.")
-    for one in each_optimizer(optimizer) or [optimizer]:
-        _check_optimizer(one)
+    for member in each_optimizer(optimizer) or [optimizer]:
+        _check_optimizer(member)
 
 
 def _check_optimizer(optimizer: Any) -> None:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hooklib.backend import gradients
+from hooklib.backend.means import FOLD_AT, Means
 from hooklib.backend.ranks import Ranks
-from hooklib.train.scoring.means import FOLD_AT, Means
 
 
 class Window:

@@ -223,12 +223,6 @@ def test_set_lr_is_an_ordinary_directive():
         hl.set_lr(-1)
 
 
-def test_a_users_type_wins_over_a_built_in_that_is_newer(monkeypatch):
-    monkeypatch.setattr("hooklib.config._registered", {})
-    hl.register_type("set_lr", lambda: hl.stop("mine"))
-    assert repr(hl.from_config([{"type": "set_lr"}])) == "[stop('mine')]"
-
-
 class ByEpoch:
     """As timm's schedulers are."""
 

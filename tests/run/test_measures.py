@@ -11,7 +11,7 @@ from kit import at_attempt, batches, mlp, recorder, sgd, slope_trainer, slopes, 
 from torch.nn.functional import cross_entropy
 
 import hooklib as hl
-from hooklib.run.state import clock
+from hooklib.run import clock
 
 
 def epoch_share(event):

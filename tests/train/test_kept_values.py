@@ -112,7 +112,7 @@ def test_each_foreach_call_has_one_dtype_in_each_list():
 
 
 def test_with_one_visible_gpu_each_task_takes_that_one(monkeypatch):
-    from hooklib.train.data.devices import choose
+    from hooklib.backend.devices import choose
 
     monkeypatch.setenv("LOCAL_RANK", "1")
     for count, index in [(1, 0), (2, 1)]:

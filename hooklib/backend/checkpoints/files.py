@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import errno
-import os
-import shutil
+import copy
 import zipfile
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hooklib.backend import trees
-from hooklib.backend.checkpoints import format, packing, shards
-from hooklib.backend.checkpoints.format import DamagedError
+from hooklib.backend.checkpoints import shards, storable
+from hooklib.backend.checkpoints.storable import DamagedError
 from hooklib.backend.ranks import Ranks
 from hooklib.backend.weights import identity_of
+from hooklib.backend.wrappers import is_sharded, wait_for
 from hooklib.core.errors import CheckpointError
+from hooklib.core.text import writing
 
 INDEX = "state.pt"  # in the folder of a sharded checkpoint: all but the shards
-_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EPERM, errno.EACCES)
 
 
 def write(path: Path, state: dict[str, Any], ranks: Ranks) -> None:
@@ -29,11 +30,8 @@ def write(path: Path, state: dict[str, Any], ranks: Ranks) -> None:
     sharded = path.suffix == shards.SUFFIX
 
     def finish() -> None:
-        _save(state, temporary / INDEX if sharded else temporary)
-        if sharded:
-            _flush_folder(temporary)
-        os.replace(temporary, path)
-        _flush_folder(path.parent)
+        with writing.whole_or_unchanged(path, temporary):
+            _save(state, temporary / INDEX if sharded else temporary)
 
     try:
         if sharded:
@@ -42,7 +40,7 @@ def write(path: Path, state: dict[str, Any], ranks: Ranks) -> None:
     except BaseException as error:
         if ranks.rank == 0:
             with suppress(OSError):  # which has the same cause as the error in hand
-                delete(temporary)
+                writing.delete(temporary)
         if not isinstance(error, Exception):
             raise
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
@@ -58,7 +56,7 @@ def peek(path: Path) -> dict[str, Any]:
         state: dict[str, Any] = torch.load(_index(path), map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:
         raise DamagedError(f"{path} is damaged ({type(error).__name__}).") from error
-    format.check(state, str(path))
+    storable.check_format(state, str(path))
     return state
 
 
@@ -85,19 +83,12 @@ def read(path: Path, model: Any, ranks: Ranks, only: tuple[str, ...] | None = No
     return shards.read(path, state, model, ranks) if path.is_dir() else state
 
 
-def delete(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
 def _off_the_file(state: dict[str, Any]) -> dict[str, Any]:
     """What is stored once is copied once."""
     tensors = {identity_of(leaf): leaf for leaf in trees.tree_leaves(state) if isinstance(leaf, torch.Tensor)}
     copies = {key: tensor.clone() for key, tensor in tensors.items()}
     copied = trees.tree_map(lambda leaf: copies[identity_of(leaf)] if isinstance(leaf, torch.Tensor) else leaf, state)
-    result: dict[str, Any] = packing.unpacked(copied)
+    result: dict[str, Any] = storable.unpacked(copied)
     return result
 
 
@@ -111,25 +102,46 @@ def _save(state: dict[str, Any], path: Path) -> None:
     try:
         with open(path, "wb") as file:
             torch.save(state, file)
-            file.flush()
-            _flush(file.fileno())
+            writing.flush(file)
     finally:
         torch.serialization.set_crc32_options(checksums)
 
 
-def _flush_folder(folder: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            _flush(descriptor)
-        finally:
-            os.close(descriptor)
+class HostBuffers:
+    """Copies a state to the host, so that training can go on while it is written.
 
+    The buffers are kept from one state to the next, since fresh memory costs several times the copy.
+    """
 
-def _flush(descriptor: int) -> None:
-    """To the disk, on the file systems that can. Some network and FUSE mounts cannot."""
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in _CANNOT_SYNC:
-            raise
+    def __init__(self) -> None:
+        self._buffers: dict[Any, list[Tensor]] = defaultdict(list)
+
+    def copy(self, state: Any) -> Any:
+        """It is good until the next call."""
+        spare = self._buffers
+        self._buffers = defaultdict(list)
+        copies: dict[Any, Any] = {}
+        devices = set()
+
+        def staged(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf if isinstance(leaf, str | int | float | None) else copy.deepcopy(leaf)
+            if (key := identity_of(leaf)) not in copies:
+                devices.add(leaf.device)
+                copies[key] = self._on_host(leaf.detach(), spare)
+            return copies[key]
+
+        result = trees.tree_map(staged, state)
+        for device in devices:
+            wait_for(device)
+        return result
+
+    def _on_host(self, tensor: Any, spare: dict[Any, list[Tensor]]) -> Any:
+        if is_sharded(tensor):
+            return type(tensor)(self._on_host(tensor.to_local(), spare), tensor._spec, requires_grad=False)
+        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+            return tensor if tensor.is_meta else tensor.to("cpu", copy=True)
+        kind = (tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cuda)
+        buffer = spare[kind].pop() if spare[kind] else torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+        self._buffers[kind].append(buffer)
+        return buffer.copy_(tensor, non_blocking=tensor.is_cuda)

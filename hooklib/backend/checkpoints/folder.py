@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import re
-from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from hooklib.backend.checkpoints import files
-from hooklib.backend.checkpoints.format import DamagedError
-from hooklib.backend.checkpoints.lock import Lock
+from hooklib.backend.checkpoints.storable import DamagedError
 from hooklib.core.errors import CheckpointError, warn
+from hooklib.core.text import writing
 
 DEFAULT_TAG = "checkpoint"
 _NAME = re.compile(r"(?P<tag>[^.].*)-(?P<serial>\d{6,})-epoch\d+-step\d+\.(pt|dcp)")
@@ -20,7 +23,7 @@ _NAME = re.compile(r"(?P<tag>[^.].*)-(?P<serial>\d{6,})-epoch\d+-step\d+\.(pt|dc
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
-        self._lock: Lock | None = None
+        self._lock: _Lock | None = None
         self._headers: dict[Path, dict[str, Any]] = {}  # so that none is read twice, and ours not at all
 
     def open(self) -> None:
@@ -28,14 +31,14 @@ class Folder:
         self._headers = {}
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = Lock(self.path)
+            self._lock = _Lock(self.path)
         except CheckpointError:
             raise
         except OSError as error:
             raise CheckpointError(f"Cannot write to {self.path}: {error}. Choose another checkpoint_dir.") from error
         for path in self.path.glob(".*.tmp"):
             if _NAME.fullmatch(path.name[1:-4]):
-                files.delete(path)
+                writing.delete(path)
 
     def reopen_if_gone(self) -> None:
         if self._lock is None or self._lock.holds():
@@ -87,27 +90,56 @@ class Folder:
                 "or choose an empty checkpoint_dir."
             )
 
-    def note_written(self, path: Path, run_id: str, finite: bool) -> None:
+    def remember(self, path: Path, run_id: str, finite: bool) -> None:
         self._headers[path] = {"run_id": run_id, "finite": finite}
 
     def remove(self, path: Path) -> None:
+        self._headers.pop(path, None)
         if path.exists():
-            files.delete(path.rename(path.with_name(f".{path.name}.tmp")))  # so that none is ever half there
+            writing.delete(path.rename(path.with_name(f".{path.name}.tmp")))  # so that none is ever half there
 
-    def prune(self, newest: Path, keep_last: int, run_id: str, spared: Collection[str]) -> None:
-        """Delete this run's oldest checkpoints with the tag of `newest`, but not the last with finite weights."""
+    def of_the_run(self, newest: Path, run_id: str) -> dict[str, bool]:
+        """This run's checkpoints with the tag of `newest`, newest first: by name, whether its weights are finite."""
         tagged = [path for path in self.listing() if _match(path)["tag"] == _match(newest)["tag"]]
-        tagged = [path for path in tagged if path.name not in spared]
-        if len(tagged) <= keep_last:
-            return
-        headers = {path: self._headers.get(path) or _header(path) for path in tagged}
-        self._headers |= headers
-        ours = [path for path in tagged if headers[path].get("run_id") == run_id]
-        last_finite = next((path for path in ours if headers[path]["finite"]), None)
-        for path in ours[keep_last:]:
-            if path != last_finite:
-                self.remove(path)
-                del self._headers[path]
+        self._headers |= {path: _header(path) for path in tagged if path not in self._headers}
+        return {
+            path.name: self._headers[path]["finite"] for path in tagged if self._headers[path].get("run_id") == run_id
+        }
+
+
+class _Lock:
+    """One live run to a folder. The system drops the lock when its process dies."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / ".hooklib.lock"
+        self._lock = filelock.FileLock(self._path, thread_local=False, blocking=False, fallback_to_soft=False)
+        if not self._acquire():
+            gc.collect()  # a run that nobody refers to any more may hold it
+            if not self._acquire():
+                raise CheckpointError(
+                    f"Another live run is using {folder}. Wait for it or close it, or choose another checkpoint_dir."
+                )
+        self._locked_file = self._path.stat()
+
+    def holds(self) -> bool:
+        """False once the file has been deleted, or its folder."""
+        return self._path.exists() and os.path.samestat(self._locked_file, self._path.stat())
+
+    def release(self) -> None:
+        with suppress(OSError):
+            if self._lock.is_locked and self.holds():
+                self._path.unlink()
+        self._lock.release()
+
+    def _acquire(self) -> bool:
+        try:
+            self._lock.acquire()
+        except filelock.Timeout:
+            return False
+        except OSError as error:
+            self._path.touch()  # which raises if the folder cannot be written to at all
+            warn(f"{self._path.parent} cannot be locked ({error}). Make sure that no other run uses it.")
+        return True
 
 
 def locate(path: str | os.PathLike[str], tag: str | None = None) -> Path:

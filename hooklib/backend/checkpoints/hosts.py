@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from hooklib.backend.checkpoints import format
+from hooklib.backend.checkpoints import storable
 from hooklib.backend.wrappers import plain_name
 from hooklib.core.errors import CheckpointError, require
 
@@ -65,15 +65,15 @@ def _average_in(content: Any) -> Weights:
         if "averaged" in state:
             return dict(state["averaged"])
         for hook in state["hooks"].values():  # version 1 has it only in the state of `EMA` or `SWA`
-            own = hook.get("wrapped")
-            if isinstance(own, Mapping) and own.keys() == {"count", "average"}:
-                return dict(own["average"])
+            wrapped = hook.get("wrapped")
+            if isinstance(wrapped, Mapping) and wrapped.keys() == {"count", "average"}:
+                return dict(wrapped["average"])
     return {}
 
 
 def _states_in(content: Any) -> Iterator[Mapping[str, Any]]:
     """The hooks' state, wherever the host has put it."""
-    if isinstance(content, Mapping) and content.get("format") == format.HEADER["format"]:
+    if isinstance(content, Mapping) and content.get("format") == storable.HEADER["format"]:
         yield content
     elif isinstance(content, Mapping | list):
         for part in content.values() if isinstance(content, Mapping) else content:
@@ -81,7 +81,7 @@ def _states_in(content: Any) -> Iterator[Mapping[str, Any]]:
 
 
 def _holds_weights(part: Any) -> bool:
-    return isinstance(part, Mapping) and bool(part) and all(isinstance(one, torch.Tensor) for one in part.values())
+    return isinstance(part, Mapping) and bool(part) and all(isinstance(value, torch.Tensor) for value in part.values())
 
 
 def _transformers_weights(folder: Path) -> Weights:

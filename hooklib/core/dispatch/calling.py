@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from hooklib.core.directives import TrainingDirective, merge
-from hooklib.core.dispatch.gate import held_open
-from hooklib.core.dispatch.handler import Handler, Role, title
+from hooklib.core.dispatch.handler import Handler, Role, held_open, title
 from hooklib.core.errors import DirectiveConflictError, warn
 from hooklib.core.events import ScopeOpening, TrainingEvent, brought_up_to_date
 
@@ -23,7 +22,7 @@ _WARNED: WeakSet[Handler] = WeakSet()
 __tracebackhide__ = True
 
 
-class Verdict(NamedTuple):
+class HookDirective(NamedTuple):
     """A directive, and who gave it."""
 
     handler: Handler
@@ -34,12 +33,12 @@ def route(handlers: Iterable[Handler], kind: type | Role) -> Route:
     """The handlers that an object of this type goes to, or that have this role, in running order."""
     listening = [handler for handler in handlers if handler.listens_to(kind)]
     ranked = _ranked_as(kind)
-    order = sorted(listening, key=lambda handler: place_of(handler, kind))
+    order = sorted(listening, key=lambda handler: _place_of(handler, kind))
     last = [handler for handler in order if handler.routing.priority(ranked) == math.inf]
     return tuple(_with_followers_after(last, order))
 
 
-def place_of(handler: Handler, kind: type | Role) -> tuple[bool, float]:
+def _place_of(handler: Handler, kind: type | Role) -> tuple[bool, float]:
     """Lower runs first."""
     return not handler.routing.measures, handler.routing.priority(_ranked_as(kind))
 
@@ -58,14 +57,14 @@ def _with_followers_after(last: list[Handler], order: list[Handler]) -> list[Han
     return order
 
 
-def dispatch(route: Route, event: Any, verdicts: list[Verdict], failures: Failures | None = None) -> Any:
-    """Call each handler, add its directives to `verdicts`, and return the event as they left it."""
+def dispatch(route: Route, event: Any, directives: list[HookDirective], failures: Failures | None = None) -> Any:
+    """Call each handler, add its directives to `directives`, and return the event as they left it."""
     try:
         for handler in route:
             call = handler.call  # quicker than calling it as a method
             result = call(event)
             if result is not None:
-                event = _absorb(result, handler, event, verdicts)
+                event = _absorb(result, handler, event, directives)
     except BaseException as error:
         if failures is not None:
             failures.append((handler, event))
@@ -89,7 +88,7 @@ def collect(route: Route, event: TrainingEvent) -> list[tuple[Handler, Any]]:
     return collected
 
 
-def make_final_calls(handler: Handler, epoch: int, verdicts: list[Verdict]) -> None:
+def make_final_calls(handler: Handler, epoch: int, directives: list[HookDirective]) -> None:
     """Make up for the call that one of the handler's gates held back in `epoch`.
 
     The event goes through the whole pipe, so that a `catch` still catches. The gates that it had reached
@@ -101,18 +100,18 @@ def make_final_calls(handler: Handler, epoch: int, verdicts: list[Verdict]) -> N
         if event is None or event.epoch != epoch:
             continue
         with held_open(gates[: index + 1]):
-            dispatch((handler,), event, verdicts)
+            dispatch((handler,), event, directives)
         gate.missed = None
 
 
-def merged(verdicts: Sequence[Verdict]) -> TrainingDirective | None:
+def merged(directives: Sequence[HookDirective]) -> TrainingDirective | None:
     """One directive for all, or a conflict that names both hooks."""
-    if len(verdicts) < 2:
-        return verdicts[0].directive if verdicts else None
+    if len(directives) < 2:
+        return directives[0].directive if directives else None
     try:
-        return merge(*(verdict.directive for verdict in verdicts))
+        return merge(*(decided.directive for decided in directives))
     except DirectiveConflictError:
-        for first, second in combinations(verdicts, 2):
+        for first, second in combinations(directives, 2):
             try:
                 merge(first.directive, second.directive)
             except DirectiveConflictError as conflict:
@@ -125,9 +124,9 @@ def merged(verdicts: Sequence[Verdict]) -> TrainingDirective | None:
 
 def call_as_one(handlers: Iterable[Handler], event: Any) -> Any:
     """What several handlers give when they are called as one hook, outside a registry."""
-    verdicts: list[Verdict] = []
-    changed = dispatch(route(handlers, type(event)), event, verdicts)
-    directive = merged(verdicts)
+    directives: list[HookDirective] = []
+    changed = dispatch(route(handlers, type(event)), event, directives)
+    directive = merged(directives)
     if changed is event:
         return directive
     return changed if directive is None else [changed, directive]
@@ -144,14 +143,14 @@ def whereabouts(event: Any) -> str:
     return f" at {place} (epoch {event.epoch}, step {event.step})"
 
 
-def _absorb(result: Any, handler: Handler, event: Any, verdicts: list[Verdict]) -> Any:
+def _absorb(result: Any, handler: Handler, event: Any, directives: list[HookDirective]) -> Any:
     if isinstance(result, TrainingDirective):
-        verdicts.append(Verdict(handler, result))
+        directives.append(HookDirective(handler, result))
     elif type(result) is type(event) and isinstance(event, TrainingEvent):
         return brought_up_to_date(result, event)
     elif isinstance(result, list | tuple):
         for item in result:
-            event = _absorb(item, handler, event, verdicts)
+            event = _absorb(item, handler, event, directives)
     elif type(result) in _SUSPECT_RESULTS:
         _warn_of_a_slip(result, handler)
     return event

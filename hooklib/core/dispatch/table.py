@@ -1,12 +1,12 @@
-"""The routing table: handlers, sorted once into a route for each event."""
+"""The routing table: handlers, sorted into a route for each event."""
 
 from __future__ import annotations
 
-import bisect
-from typing import get_args
+from collections.abc import Iterable
+from functools import cached_property
 
 from hooklib.core import events as e
-from hooklib.core.dispatch.calling import Route, place_of, route
+from hooklib.core.dispatch.calling import Route, route
 from hooklib.core.dispatch.handler import Handler, Need, Role, title
 from hooklib.core.errors import suggest
 
@@ -20,50 +20,37 @@ _ROLE_BEFORE: dict[type, Role] = {
 _IN_ORDER = [need for kind in e.EVENTS for need in (_ROLE_BEFORE.get(kind), kind) if need]
 
 
-class Table:
-    """`routes` and `contexts` stay the same dicts throughout, so a loop may hold on to them."""
+class Routes(dict[type | Role, Route]):
+    """By event type or role, the handlers in running order. A route is sorted when it is first asked for."""
 
-    def __init__(self) -> None:
-        self.handlers: list[Handler] = []
-        self.routes: dict[type, Route] = dict.fromkeys([*e.EVENTS, *e.BY_NAME_ONLY], ())
-        self.contexts: dict[e.Scope, Route] = dict.fromkeys(get_args(e.Scope), ())
-        self._has_followers = False
-        self.step_wrappers: Route = ()
-        self.row_measures: Route = ()  # which run while a row is built, and are not on its event's route
-        self.measured_names: tuple[str, ...] = ()
+    _given: Iterable[Handler] = ()
 
-    def fill(self, handlers: list[Handler]) -> None:
-        if handlers == self.handlers:
-            return
-        self.handlers = list(handlers)
-        self._has_followers = any(handler.routing.runs_after for handler in handlers)
-        self.routes.update({kind: route(handlers, kind) for kind in self.routes})
-        self.contexts.update({scope: route(handlers, scope) for scope in self.contexts})
-        self.step_wrappers = route(handlers, "wrap_step")
-        on_rows = self.routes[e.MetricsReported]
-        self.row_measures = tuple(handler for handler in on_rows if handler.routing.measures)
-        self.routes[e.MetricsReported] = tuple(handler for handler in on_rows if not handler.routing.measures)
-        self.measured_names = tuple(name for handler in handlers for name in handler.routing.measures)
+    def fill(self, handlers: Iterable[Handler]) -> None:
+        """Route these from now on. They are not gone through until a route is needed."""
+        self._given = handlers
+        self.clear()
+        for name in ("handlers", "row_measures", "measured_names"):
+            vars(self).pop(name, None)
 
-    def can_insert(self, handler: Handler) -> bool:
-        """Whether it can join without a look at all the others."""
-        routing = handler.routing
-        return not (self._has_followers or routing.runs_after or routing.role or routing.measures or routing.captures)
+    def __missing__(self, kind: type | Role) -> Route:
+        found = route(self.handlers, kind)
+        if kind is e.MetricsReported:
+            found = tuple(handler for handler in found if not handler.routing.measures)
+        self[kind] = found
+        return found
 
-    def insert(self, handler: Handler, trailing: int = 0) -> None:
-        """As if `fill` had been given it before the last `trailing` handlers."""
-        place = len(self.handlers) - trailing
-        last = self.handlers[place:]
-        self.handlers.insert(place, handler)
-        for kind, own in self.routes.items():
-            if handler.listens_to(kind):
-                self.routes[kind] = _with(handler, own, kind, last)
+    @cached_property
+    def handlers(self) -> list[Handler]:
+        return list(self._given)
 
-    def route(self, kind: type) -> Route:
-        """The route of any type, which `routes` has from then on."""
-        if kind not in self.routes:
-            self.routes[kind] = route(self.handlers, kind)
-        return self.routes[kind]
+    @cached_property
+    def row_measures(self) -> Route:
+        """The measures that run while a row is built, and are not on its event's route."""
+        return tuple(handler for handler in route(self.handlers, e.MetricsReported) if handler.routing.measures)
+
+    @cached_property
+    def measured_names(self) -> tuple[str, ...]:
+        return tuple(name for handler in self.handlers for name in handler.routing.measures)
 
     def listing(self) -> dict[str, Route]:
         """What runs at each moment of training, for people to read."""
@@ -71,11 +58,6 @@ class Table:
         needed = [need for handler in self.handlers for need in handler.needs if need not in unlisted]
         routes = {title(need): route(self.handlers, need) for need in dict.fromkeys([*_IN_ORDER, *needed])}
         return {name: handlers for name, handlers in routes.items() if handlers}
-
-
-def _with(handler: Handler, others: Route, kind: type, last: list[Handler]) -> Route:
-    index = bisect.bisect(others, (place_of(handler, kind), False), key=lambda one: (place_of(one, kind), one in last))
-    return (*others[:index], handler, *others[index:])
 
 
 def check_order(handlers: list[Handler]) -> None:
@@ -101,5 +83,7 @@ def _follows(handler: Handler, others: list[Handler], handlers: list[Handler]) -
         order = route(handlers, need)
         if any(later in others for later in order[order.index(handler) :]):
             return False
-    first = next((one for kind in e.EVENTS for one in [*others, handler] if one.listens_to(kind)), None)
+    first = next(
+        (candidate for kind in e.EVENTS for candidate in [*others, handler] if candidate.listens_to(kind)), None
+    )
     return bool(shared) or first is not handler

@@ -1,7 +1,4 @@
-"""Hooks, pipes and chains, and the handlers that they stand for.
-
-These parts share a file because each needs the others: a hook is piped into a transformer, which makes a hook.
-"""
+"""Hooks, pipes and chains. They share a file because a hook is piped into a transformer, which makes a hook."""
 
 from __future__ import annotations
 
@@ -10,21 +7,37 @@ import operator
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Self, TypeAlias, TypeGuard
+from typing import Any, ClassVar, Self, TypeAlias
 
 import toolz
 from attrs import evolve
 
 from hooklib.core.directives import TrainingDirective, actions
 from hooklib.core.dispatch.calling import call_as_one
-from hooklib.core.dispatch.gate import UserGate
-from hooklib.core.dispatch.handler import Handler, Role, Routing, Trigger
+from hooklib.core.dispatch.handler import Handler, Trigger, UserGate
 from hooklib.core.errors import warn
 from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent
-from hooklib.core.hooks import declarations, signatures, state
-from hooklib.core.hooks.any_call import Arguments, unpacking
+from hooklib.core.hooks import signatures, state
+from hooklib.core.hooks.handlers import (
+    AnyHook,
+    Composed,
+    Wrapper,
+    as_tuple,
+    call_marked_methods,
+    changes_weights,
+    contents,
+    handlers,
+    has_only_marked_methods,
+    hook_state,
+    lacks_self,
+    marked_methods,
+    priorities,
+    state_inside,
+    trigger_of,
+)
 from hooklib.core.hooks.pickling import Deferred, portable, public
-from hooklib.core.hooks.pipe import Head, Pipe, Stage, as_pipe, through, ungated
+from hooklib.core.hooks.pipe import Pipe, Stage, as_pipe, through, ungated
+from hooklib.core.hooks.signatures import Arguments, unpacking
 from hooklib.core.hooks.state import GateStates, StateTree
 from hooklib.core.text import html
 from hooklib.core.text.reprs import name_of, show, show_call
@@ -38,7 +51,7 @@ _FROM_STAGES = {
 __tracebackhide__ = True
 
 
-class TrainerHook(Head, ABC):
+class TrainerHook(AnyHook, ABC):
     """The base of all hooks. Subclass it for a hook with state, and define `__call__`.
 
     `trigger` lists the events that call it. `decides` lists the directive fields that it may set, so that
@@ -66,11 +79,6 @@ class TrainerHook(Head, ABC):
     base_hook_name: str
     parameters: dict[str, Any]
     _source: str
-    _hook_role: Role | None = None
-    _hook_metric: str | None = None
-    _hook_measures: tuple[str, ...] = ()
-    _hook_companions: tuple[TrainerHook, ...] = ()  # which run beside it, as its `@on` methods do
-    _hook_priorities: ClassVar[tuple[tuple[type[TrainingEvent], float], ...]] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)  # here, so that a subclass need not call any __init__
@@ -81,9 +89,9 @@ class TrainerHook(Head, ABC):
 
     def __init_subclass__(cls, priority: float | Mapping[type[TrainingEvent], float] | None = None) -> None:
         if priority is not None:
-            cls._hook_priorities += declarations.priorities(priority)
+            cls._hook_priorities += priorities(priority)
         if cls.__call__ is TrainerHook.__call__ and marked_methods(cls):
-            cls.__call__ = _call_marked_methods  # type: ignore[method-assign]
+            cls.__call__ = call_marked_methods  # type: ignore[method-assign]
 
     @abstractmethod
     def __call__(self, event: Any, /) -> Any:
@@ -100,18 +108,6 @@ class TrainerHook(Head, ABC):
         """Say that this hook watches the metric `name`. Its state is then saved under both their names."""
         self._hook_metric = name
 
-    def state_dict(self) -> dict[str, Any]:
-        """The state of the wrapped object and of every gate."""
-        return StateTree(_state_inside(self)).state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take over a `state` that `state_dict` gave."""
-        StateTree(_state_inside(self), self.base_hook_name).load_state_dict(state)
-
-    def reset(self) -> None:
-        """Forget all that has happened. A new run calls this."""
-        StateTree(_state_inside(self)).reset()
-
     def __repr__(self) -> str:
         return self._source
 
@@ -119,7 +115,7 @@ class TrainerHook(Head, ABC):
         return html.pipeline([repr(self)], self.parameters)
 
 
-class Hook(TrainerHook):
+class Hook(Wrapper, TrainerHook):
     """Wraps a callable of one argument, the event. Works as a decorator.
 
     Args:
@@ -135,7 +131,6 @@ class Hook(TrainerHook):
     """
 
     _arguments: ClassVar[int] = 1
-    _is_a_method = False  # although its function does not call the first parameter `self`
 
     def __init__(
         self,
@@ -144,16 +139,16 @@ class Hook(TrainerHook):
         parameters: Mapping[str, Any] | None = None,
     ) -> None:
         self._check(wrapped)
-        self.wrapped = wrapped
+        self.wrapped: Callable[..., Any] = wrapped
         if isinstance(wrapped, TrainerHook):
             self.base_hook_name = base_hook_name or wrapped.base_hook_name
             self.parameters = {**wrapped.parameters, **(parameters or {})}
-            self.trigger = declarations.as_tuple(wrapped.trigger or self.trigger)
+            self.trigger = as_tuple(wrapped.trigger or self.trigger)
             source = repr(wrapped)
         else:
             self.base_hook_name = base_hook_name or name_of(wrapped)
             self.parameters = dict(parameters or {})
-            self.trigger = declarations.as_tuple(self.trigger or declarations.trigger_of(wrapped))
+            self.trigger = as_tuple(self.trigger or trigger_of(wrapped))
             source = name_of(wrapped)
         if type(self) is Hook and signatures.returns_none(wrapped):
             self.decides = ()
@@ -171,24 +166,32 @@ class Hook(TrainerHook):
                 "Take the rest from the event (event.model, event.metrics), or give it with functools.partial."
             )
 
-    def __call__(self, event: Any = None, /) -> Any:
-        return self.wrapped(event)
-
     @property
     def __name__(self) -> str:
         return self.base_hook_name
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name
-        if not _is_several(self) and handlers(self)[0].routing.is_placed:
+        if not self._hook_is_several and handlers(self)[0].routing.is_placed:
             self._is_a_method = signatures.may_be_method_of(contents(self)[-1], owner)
 
     def __get__(self, instance: Any, owner: type | None = None) -> TrainerHook:
-        if instance is None or not _lacks_self(self):
+        if instance is None or not lacks_self(self):
             return self
-        bound = _bound(self, instance, None)
-        if _state_inside(bound):  # its gates must count on from one call to the next
+        bound = self._hook_bound(instance, None)
+        if state_inside(bound):  # its gates must count on from one call to the next
             bound = vars(instance).setdefault(self._attribute, bound)
+        return bound
+
+    def _hook_bound(self, instance: Any, name: str | None) -> TrainerHook:
+        function = self.wrapped.__get__(instance)
+        kind = StaticHook if type(self) is Hook and not signatures.accepts(function, 1) else type(self)
+        bound: Hook = kind(function, name, self.parameters)
+        if getattr(instance, "decides", None) == ():
+            bound.decides = ()
+        owner = name or type(instance).__name__
+        method_name = name_of(self.wrapped)
+        bound._source = owner if method_name.startswith("_") else f"{owner}.{method_name}"
         return bound
 
     def __getstate__(self) -> dict[str, Any]:
@@ -236,7 +239,7 @@ class DirectiveHook(TrainerHook):
         return tuple(actions(self.directive))
 
 
-class Piped(Hook):
+class Piped(Composed, Hook):
     """A hook and the stages that it is piped through. It is flat: one more `|` makes the tuple longer."""
 
     def __init__(self, target: TrainerHook, stages: tuple[Stage, ...]) -> None:
@@ -251,16 +254,18 @@ class Piped(Hook):
         renamed = len(names) == 1 and names != {handler.name for handler in before}
         vars(self).update(
             base_hook_name=names.pop() if renamed else target.base_hook_name,
-            parameters=toolz.merge(target.parameters, *(one.parameters for one in self._handlers if one.gated)),
-            changes_weights=_changes_weights(target),
+            parameters=toolz.merge(
+                target.parameters, *(handler.parameters for handler in self._handlers if handler.gated)
+            ),
+            changes_weights=changes_weights(target),
             __doc__=target.__doc__,
         )
-        if _is_several(target):
+        if target._hook_is_several:
             self._call: Callable[[Any], Any] = functools.partial(call_as_one, self._handlers)
         else:
-            own = self._handlers[0]
-            self._call = own.call
-            vars(self).update(trigger=own.routing.trigger, decides=own.routing.decides)
+            main = self._handlers[0]
+            self._call = main.call
+            vars(self).update(trigger=main.routing.trigger, decides=main.routing.decides)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._function and self._passes_on(Arguments(args, kwargs)):
@@ -268,6 +273,17 @@ class Piped(Hook):
         if len(args) > 1 or kwargs:
             raise TypeError(f"{self!r} is a hook, which is called with one event. For other arguments, use call_every.")
         return self._call(args[0] if args else None)
+
+    @property
+    def _hook_is_several(self) -> bool:  # type: ignore[override]
+        return self._target._hook_is_several
+
+    def _hook_contents(self) -> list[Any]:
+        return contents(self._target)
+
+    def _hook_bound(self, instance: Any, name: str | None) -> TrainerHook:
+        assert isinstance(self._target, Hook)
+        return piped(self._target._hook_bound(instance, name), self._stages)
 
     def _passes_on(self, call: Arguments) -> bool:
         if isinstance(self._target, AnyFunction) or len(call.args) > 1 or call.kwargs:
@@ -319,7 +335,7 @@ class Piped(Hook):
         return html.pipeline(list(map(repr, [self._target, *self._stages])), self.parameters)
 
 
-class Chain(TrainerHook):
+class Chain(Composed, TrainerHook):
     """Several hooks as one."""
 
     def __init__(self, members: Iterable[TrainerHook]) -> None:
@@ -331,6 +347,9 @@ class Chain(TrainerHook):
     def __call__(self, event: Any = None, /) -> Any:
         return call_as_one(self._handlers, event)
 
+    def _hook_contents(self) -> list[Any]:
+        return list(toolz.mapcat(contents, self._members))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Chain, (self._members,)
 
@@ -341,7 +360,7 @@ class Chain(TrainerHook):
         return html.stack(repr(self), [member._repr_html_() for member in self._members])
 
 
-class Methods(TrainerHook):
+class Methods(Composed, TrainerHook):
     """An object all of whose methods carry `@on`. Gates reach `__call__`, or else all but set-up and clean-up."""
 
     def __init__(self, owner: Any) -> None:
@@ -350,7 +369,7 @@ class Methods(TrainerHook):
         if isinstance(owner, TrainerHook):
             self._source = repr(owner)
             self.parameters = dict(owner.parameters)
-            owner_state = _state_of(owner)
+            owner_state = hook_state(owner)
         else:
             self._source = f"{self.base_hook_name}()"
             owner_state = state.state_in(owner)
@@ -358,18 +377,21 @@ class Methods(TrainerHook):
         never_gated: list[Handler] = []
         gated: list[Handler] = []
         for name, method in methods.items():
-            own = handlers(_bound(method, owner, self.base_hook_name))
+            bound = handlers(method._hook_bound(owner, self.base_hook_name))
             is_set_up = bool(method.trigger) and {*method.trigger} <= {ModelReady, RunCompleted}
             if name != "__call__" and ("__call__" in methods or is_set_up):
-                never_gated += ungated(own)
+                never_gated += ungated(bound)
             else:
-                gated += own
+                gated += bound
         self._handlers = [evolve(handler, owner_state=owner_state) for handler in never_gated + gated]
-        if _changes_weights(self):
+        if changes_weights(self):
             self._handlers = [handler.rerouted(changes_weights=True) for handler in self._handlers]
 
     def __call__(self, event: Any = None, /) -> Any:
         return call_as_one(self._handlers, event)
+
+    def _hook_contents(self) -> list[Any]:
+        return [self._owner]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Methods, (self._owner,), state.gate_states(self._handlers)
@@ -425,9 +447,9 @@ def piped(target: TrainerHook, stages: tuple[Stage, ...], gate_states: GateState
 
 def as_hook(value: HookLike) -> TrainerHook:
     """Whatever is accepted in place of a hook, as a hook."""
-    if type(value) is Hook and _has_only_marked_methods(value.wrapped):
+    if type(value) is Hook and has_only_marked_methods(value.wrapped):
         return Methods(value.wrapped)
-    if _has_only_marked_methods(value):
+    if has_only_marked_methods(value):
         return Methods(value)
     if isinstance(value, TrainerHook):
         return value
@@ -459,7 +481,7 @@ def as_hooks(values: Any) -> list[TrainerHook]:
 def _is_no_hook(value: Any) -> bool:
     """Whether it is a function that takes neither one event nor nothing."""
     is_function = callable(value) and not isinstance(value, type) and not signatures.lacks_parentheses(value)
-    return is_function and not _has_only_marked_methods(value) and not signatures.fits_a_hook(value)
+    return is_function and not has_only_marked_methods(value) and not signatures.fits_a_hook(value)
 
 
 def _function_of(hook: TrainerHook) -> Callable[..., Any] | None:
@@ -467,66 +489,6 @@ def _function_of(hook: TrainerHook) -> Callable[..., Any] | None:
     if isinstance(hook, Hook) and type(hook) in (Hook, StaticHook, AnyFunction):
         return None if isinstance(hook.wrapped, TrainerHook) else hook.wrapped
     return None
-
-
-# From hooks to handlers
-
-
-def handlers(hook: TrainerHook) -> list[Handler]:
-    """What a table routes in this hook's place. Unless it is several, its own call is first, then its `@on` methods."""
-    if isinstance(hook, Piped | Chain | Methods):
-        return hook._handlers
-    name = hook.base_hook_name
-    own = Handler(
-        name=name,
-        call=hook,
-        routing=_routing_of(hook),
-        source=(repr(hook),),
-        parameters=hook.parameters,
-        state=_state_of(hook),
-    )
-    if not isinstance(hook, Hook):
-        companions = ungated(toolz.mapcat(handlers, hook._hook_companions))
-        return [own, *marked_handlers(hook, name), *(evolve(one, name=name) for one in companions)]
-    only_wraps = type(hook).__call__ is Hook.__call__  # so it is passed by, and costs nothing
-    if not _is_single(hook.wrapped):
-        own = evolve(own, call=hook.wrapped) if only_wraps else own
-        return [own, *marked_handlers(hook.wrapped, name), *marked_handlers(hook, name)]
-    inner, *methods = handlers(hook.wrapped)
-    own = evolve(own, routing=inner.routing.implying(*own.routing.trigger), call=inner.call if only_wraps else hook)
-    own = own.rerouted(changes_weights=_changes_weights(hook))
-    if _keeps_its_own_state(hook):
-        own = evolve(own, gates=inner.gates, gates_in_state=len(inner.gates))
-    else:
-        own = evolve(own, gates=inner.gates, gates_in_state=inner.gates_in_state, state=inner.state)
-    return [own, *methods, *marked_handlers(hook, name)]
-
-
-def _routing_of(hook: TrainerHook) -> Routing:
-    routing = Routing(
-        trigger=declarations.as_tuple(hook.trigger),
-        role=hook._hook_role,
-        metric=hook._hook_metric,
-        priorities=hook._hook_priorities,
-        decides=hook.decides,
-        changes_weights=_changes_weights(hook),
-        counts_epochs=hook.counts_epochs is True,
-        rolls_back=hook.rolls_back is True,
-        measures=hook._hook_measures,
-    )
-    if not isinstance(hook, Hook) or _is_single(hook.wrapped):
-        return routing
-    if isinstance(hook.wrapped, TrainerHook):  # several hooks, which route each event among themselves
-        members = handlers(hook.wrapped)
-        kinds = dict.fromkeys(need for member in members for need in member.needs if isinstance(need, type))
-        is_routed = any(member.routing.trigger for member in members) and not routing.is_placed
-        return evolve(routing, trigger=tuple(kinds), optional=True) if is_routed else routing
-    decides = declarations.decides_of(hook.wrapped) if hook.decides is None else hook.decides
-    return evolve(routing.implying(*declarations.trigger_of(hook.wrapped)), decides=decides)
-
-
-def _changes_weights(hook: TrainerHook) -> bool:
-    return any(getattr(one, "changes_weights", None) is True for one in contents(hook))
 
 
 def with_fresh_gates(hook: TrainerHook) -> TrainerHook:
@@ -540,96 +502,6 @@ def with_fresh_gates(hook: TrainerHook) -> TrainerHook:
     if type(hook) is Hook and isinstance(hook.wrapped, TrainerHook):
         return Hook(with_fresh_gates(hook.wrapped), hook.base_hook_name, hook.parameters)
     return hook
-
-
-def contents(value: Any) -> list[Any]:
-    """A hook, and all the hooks and objects that it wraps, from the outside in."""
-    if isinstance(value, Chain):
-        return [value, *toolz.mapcat(contents, value._members)]
-    if isinstance(value, Piped):
-        return [value, *contents(value._target)]
-    if isinstance(value, Methods):
-        return [value, value._owner]
-    return [value, *contents(value.wrapped)] if isinstance(value, Hook) else [value]
-
-
-def _is_several(hook: TrainerHook) -> bool:
-    return isinstance(hook._target if isinstance(hook, Piped) else hook, Chain | Methods)
-
-
-def _is_single(value: Any) -> TypeGuard[TrainerHook]:
-    return isinstance(value, TrainerHook) and not _is_several(value)
-
-
-# State
-
-
-def _keeps_its_own_state(hook: TrainerHook) -> bool:
-    return any(getattr(type(hook), name) is not getattr(TrainerHook, name) for name in state.STATE_METHODS)
-
-
-def _state_of(hook: TrainerHook) -> Mapping[str, Any]:
-    return {"wrapped": hook} if _keeps_its_own_state(hook) else _state_inside(hook)
-
-
-def _state_inside(hook: TrainerHook) -> Mapping[str, Any]:
-    if _is_several(hook):
-        return state.state_of(handlers(hook)).branches
-    if isinstance(hook, Piped):
-        return state.branches_of(handlers(hook)[0])
-    if not isinstance(hook, Hook):
-        return {}
-    return _state_of(hook.wrapped) if isinstance(hook.wrapped, TrainerHook) else state.state_in(hook.wrapped)
-
-
-# Methods that are marked with `@on` or `@around`
-
-
-def marked_methods(cls: type) -> dict[str, Hook]:
-    """By name, in the order in which they are written."""
-    members = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
-    return {name: value for name, value in members.items() if _is_marked(value)}
-
-
-def marked_handlers(instance: Any, name: str) -> list[Handler]:
-    """The handlers of an object's marked methods, which run beside its own call, ungated."""
-    methods = marked_methods(type(instance)).values()
-    return ungated(handler for method in methods for handler in handlers(_bound(method, instance, name)))
-
-
-def _is_marked(value: Any) -> bool:
-    return isinstance(value, Hook) and _lacks_self(value) and handlers(value)[0].routing.is_placed
-
-
-def _lacks_self(hook: Hook) -> bool:
-    return hook._is_a_method or (not _is_several(hook) and signatures.is_method(contents(hook)[-1]))
-
-
-def _has_only_marked_methods(value: Any) -> bool:
-    call = next((vars(base)["__call__"] for base in type(value).__mro__ if "__call__" in vars(base)), None)
-    has_no_plain_call = call is None or call is _call_marked_methods or _is_marked(call)
-    return has_no_plain_call and bool(marked_methods(type(value)))
-
-
-def _bound(method: Any, instance: Any, name: str | None) -> TrainerHook:
-    """A decorated method's pipe, around `instance`'s own method."""
-    if isinstance(method, Piped):
-        return piped(_bound(method._target, instance, name), method._stages)
-    function = method.wrapped.__get__(instance)
-    kind = StaticHook if type(method) is Hook and not signatures.accepts(function, 1) else type(method)
-    bound: Hook = kind(function, name, method.parameters)
-    if getattr(instance, "decides", None) == ():
-        bound.decides = ()
-    owner = name or type(instance).__name__
-    own_name = name_of(method.wrapped)
-    bound._source = owner if own_name.startswith("_") else f"{owner}.{own_name}"
-    return bound
-
-
-def _call_marked_methods(instance: Any, event: Any) -> Any:
-    """The `__call__` of a subclass that defines none."""
-    methods = [getattr(instance, name) for name in marked_methods(type(instance))]
-    return call_as_one(toolz.mapcat(handlers, methods), event)
 
 
 # Users' transformers
@@ -666,16 +538,16 @@ class _Transformed(StateTree):
         if not callable(result):
             raise TypeError(f"The transformer {name_of(self._function)} must return a callable, not {result!r}.")
         made = as_hook(result)
-        own = [] if _is_several(made) else handlers(made)
+        made_handlers = [] if made._hook_is_several else handlers(made)
         if isinstance(made, Piped) and contents(made)[1] is handed:  # it used hooklib's transformers
             routing = through(made._stages, [evolve(inner, gates=())])[0].routing
         else:
             routing = inner.routing.implying(*made.trigger)
         declared = getattr(result.wrapped if type(result) is Hook else result, "parameters", None)
         gate: Any = inner.gates[-1]
-        gate.nested = own[0].every_gate() if own else []
-        super().__init__(_state_of(made))
+        gate.nested = made_handlers[0].every_gate() if made_handlers else []
+        super().__init__(hook_state(made))
         self._made = made
         self.routing = evolve(routing, decides=None)
         self.parameters = toolz.merge(inner.parameters, made.parameters, declared if type(declared) is dict else {})
-        self.methods = own[1:]
+        self.methods = made_handlers[1:]

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from attrs import frozen
+
+from hooklib.core.dispatch.handler import Call
 from hooklib.core.hooks.pickling import named_as
 from hooklib.core.text.reprs import name_of
+
+__tracebackhide__ = True
 
 
 def accepts(function: Callable[..., Any], count: int) -> bool:
@@ -92,3 +97,25 @@ def lacks_parentheses(value: Any) -> bool:
 def _passes_arguments_on(function: Callable[..., Any]) -> bool:
     code = getattr(function, "__code__", None)
     return code is None or bool(code.co_flags & inspect.CO_VARARGS)
+
+
+@frozen
+class Arguments:
+    """They go through the gates in the place of an event."""
+
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    def fit(self, function: Callable[..., Any]) -> bool:
+        try:
+            inspect.signature(function).bind(*self.args, **self.kwargs)
+        except (TypeError, ValueError):
+            return False
+        return True
+
+
+def unpacking(call: Call, function: Callable[..., Any]) -> Call:
+    def unpack(event: Any) -> Any:
+        return function(*event.args, **event.kwargs) if type(event) is Arguments else call(event)
+
+    return unpack

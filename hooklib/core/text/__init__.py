@@ -1,1 +1,1 @@
-"""Text for people: reprs, docstrings and notebook views."""
+"""Text for people: reprs, docstrings, notebook views and files."""

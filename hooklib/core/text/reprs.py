@@ -1,10 +1,14 @@
-"""Reprs that read like the source that built the object."""
+"""Reprs that read like the source that built the object, and docstrings that share their arguments."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from typing import Any
+import textwrap
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 def name_of(value: Any) -> str:
@@ -36,3 +40,19 @@ def show_call(name: str, /, *args: Any, **kwargs: Any) -> str:
 def given(**kwargs: Any) -> dict[str, Any]:
     """The keywords that are not None."""
     return {key: value for key, value in kwargs.items() if value is not None}
+
+
+def also_takes(arguments: str) -> Callable[[T], T]:
+    """A decorator that puts these lines first under `Args:` in a docstring."""
+    section = "Args:\n" + textwrap.indent(inspect.cleandoc(arguments), "    ") + "\n"
+
+    def decorate(documented: T) -> T:
+        text = inspect.cleandoc(documented.__doc__ or "")
+        if "Args:\n" in text:
+            documented.__doc__ = text.replace("Args:\n", section, 1)
+        else:
+            description, prompt, example = text.partition(">>>")
+            documented.__doc__ = f"{description.rstrip()}\n\n{section}\n{prompt}{example}"
+        return documented
+
+    return decorate

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 from attrs import evolve
 
 from hooklib.core import checks
 from hooklib.core.directives import TrainingDirective
-from hooklib.core.dispatch.gate import Call, Gate, opening_of
-from hooklib.core.dispatch.handler import Handler
+from hooklib.core.dispatch.handler import Call, Gate, Handler, opening_of
 from hooklib.core.events import TrainingEvent
-from hooklib.core.hooks.hook import Transformer, marked_handlers
+from hooklib.core.hooks.handlers import marked_handlers
+from hooklib.core.hooks.hook import TrainerHook, Transformer
 from hooklib.core.hooks.pipe import Stage
 from hooklib.core.hooks.state import Memory
 from hooklib.core.text.reprs import given, show_call
 from hooklib.core.transformers import conditions
 from hooklib.core.transformers.conditions import Condition, Predicate
-from hooklib.core.transformers.counting import Counting
 
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R", covariant=True)
+E = TypeVar("E", bound=TrainingEvent)
 __tracebackhide__ = True
 
 
@@ -34,11 +37,13 @@ def when(condition: Predicate) -> Transformer:
     conditions.check_predicate("when", condition)
 
     def apply(handler: Handler) -> list[Handler]:
-        own = conditions.own_copy(condition)
-        if isinstance(own, Condition):
-            handler = handler.implying(*own.trigger).rerouted(metric=handler.routing.metric or own.metric_key)
-        methods = [method for part in conditions.simple_parts(own) for method in marked_handlers(part, handler.name)]
-        return [handler.behind(_When(own)), *methods]
+        private = conditions.own_copy(condition)
+        if isinstance(private, Condition):
+            handler = handler.implying(*private.trigger).rerouted(metric=handler.routing.metric or private.metric_key)
+        methods = [
+            method for part in conditions.simple_parts(private) for method in marked_handlers(part, handler.name)
+        ]
+        return [handler.behind(_When(private)), *methods]
 
     return Transformer(Stage("when", (condition,), {}, apply))
 
@@ -167,3 +172,38 @@ class _Once(Gate):
             return result
 
         return until_done
+
+
+class Periodic(Protocol[P, R]):
+    """A function behind gates. It gives None while they are shut."""
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R | None: ...
+
+    def __or__(self, transformer: Callable[[Any], Any], /) -> TrainerHook: ...
+
+    @overload
+    def __get__(self, instance: None, owner: type, /) -> Self: ...
+    @overload
+    def __get__(self: Periodic[Concatenate[Any, Q], R], instance: object, owner: type, /) -> Periodic[Q, R]: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+    def reset(self) -> None: ...
+
+
+class Counting(Transformer):
+    @overload
+    def __call__(self, target: TrainerHook | TrainingDirective, /) -> TrainerHook: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, target: Callable[[E], Any] | Callable[[Any, E], Any] | Callable[[], Any], /) -> TrainerHook: ...
+    @overload
+    def __call__(self, target: Callable[P, R], /) -> Periodic[P, R]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, target: object, /) -> TrainerHook: ...
+    def __call__(self, target: Any, /) -> Any:
+        return super().__call__(target)
+
+    def __or__(self, other: Callable[[Any], Any]) -> Transformer:  # type: ignore[override]
+        return Transformer(*self._stages) | other

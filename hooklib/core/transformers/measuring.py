@@ -76,10 +76,12 @@ class _Functions:
             if access.is_replay and is_among(name, access.host_reports):
                 continue
             result = function(event) if name in self._get_the_event else function()
-            own = (
-                {f"{name}/{key}": one for key, one in result.items()} if isinstance(result, Mapping) else {name: result}
+            named = (
+                {f"{name}/{key}": part for key, part in result.items()}
+                if isinstance(result, Mapping)
+                else {name: result}
             )
-            values |= {key: self._checked(key, value) for key, value in own.items() if value is not None}
+            values |= {key: self._checked(key, value) for key, value in named.items() if value is not None}
         access.record(self._source, values)
         return values
 

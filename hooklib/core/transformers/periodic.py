@@ -12,15 +12,14 @@ from attrs import asdict, evolve, frozen
 
 from hooklib.core import checks
 from hooklib.core import events as e
-from hooklib.core.dispatch.gate import Gate, opening_of
-from hooklib.core.dispatch.handler import Handler
+from hooklib.core.dispatch.handler import Gate, Handler, opening_of
 from hooklib.core.errors import warn
-from hooklib.core.hooks.hook import Piped, handlers
+from hooklib.core.hooks.handlers import handlers
+from hooklib.core.hooks.hook import Piped
 from hooklib.core.hooks.pipe import Stage
 from hooklib.core.hooks.state import Memory
-from hooklib.core.text.docs import also_takes
-from hooklib.core.text.reprs import given
-from hooklib.core.transformers.counting import Counting
+from hooklib.core.text.reprs import also_takes, given
+from hooklib.core.transformers.gates import Counting
 
 Unit = Literal["epoch", "step", "batch", "second", "call"]
 _TRIGGERS = {"step": e.OptimizerStepCompleted, "second": e.OptimizerStepCompleted, "batch": e.BatchCompleted}
@@ -150,9 +149,14 @@ class CallEvery(Piped):
     def _change(self, **changes: Any) -> None:
         period = _Period(**asdict(self._period()) | changes)
         self._stages = (*self._stages[:-1], period.stage())
-        own = [gate for one in handlers(self) for gate in one.gates[-1:] if one.gated and isinstance(gate, _Periodic)]
-        earlier = own[0].period if own else period
-        for gate in own:
+        gates = [
+            gate
+            for handler in handlers(self)
+            for gate in handler.gates[-1:]
+            if handler.gated and isinstance(gate, _Periodic)
+        ]
+        earlier = gates[0].period if gates else period
+        for gate in gates:
             gate.period = period
         if earlier != period and any(gate.period is earlier for gate in _GATES):
             warn(f"A run that has {self.base_hook_name} already keeps the old value. There, register the hook anew.")
@@ -206,8 +210,8 @@ class _Counter(_Periodic):
         return counter is None or self.period.is_due(getattr(event.identity, counter))
 
     def in_place_of_epochs(self, needs: Sequence[Any]) -> str | None:
-        own = [_SCOPE_COUNTERS.get(need) if isinstance(need, str) else _counter_of(need) for need in needs]
-        if self.period.unit == "epoch" or (self.period.unit is None and "epoch" in own):
+        counters = [_SCOPE_COUNTERS.get(need) if isinstance(need, str) else _counter_of(need) for need in needs]
+        if self.period.unit == "epoch" or (self.period.unit is None and "epoch" in counters):
             return f"Write call_every({self.period.interval}, unit='call'), or count updates with unit='step'."
         return None
 

@@ -85,11 +85,11 @@ def _plain(name: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _column_names(names: tuple[str, ...]) -> tuple[str, ...]:
-    own = {squeeze(name) for name in names}
+    squeezed = {squeeze(name) for name in names}
 
     def renamed(name: str) -> str:
         counter = counter_of(name)
-        return counter if counter and (squeeze(name) == counter or counter not in own) else name
+        return counter if counter and (squeeze(name) == counter or counter not in squeezed) else name
 
     return tuple(map(renamed, names))
 

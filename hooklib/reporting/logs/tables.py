@@ -8,11 +8,11 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from hooklib.core.text.writing import as_csv, from_text_cell
 from hooklib.monitors.vocabulary import direction_of
 from hooklib.reporting import views
 from hooklib.reporting.logs import columns, numerals, records
 from hooklib.reporting.logs.epochs import Row, numbered
-from hooklib.reporting.writing import as_csv, from_text_cell
 
 _DELIMITERS = ",;\t|"
 _SEARCHED_LINES = 100

@@ -12,17 +12,15 @@ from attrs import define, field
 from hooklib.core.errors import require, warn
 from hooklib.core.metric_names import is_bookkeeping, look_up
 from hooklib.core.metrics import not_reported
-from hooklib.monitors import direction
 from hooklib.monitors.choice import find_metric, passed_over
-from hooklib.monitors.direction import Mode
-from hooklib.monitors.vocabulary import Direction, direction_of
+from hooklib.monitors.vocabulary import Direction, Mode, direction_of, stated_direction
 from hooklib.reporting import plots, views
-from hooklib.run.history import files
+from hooklib.reporting.logs import records
+from hooklib.run.history import stored
 from hooklib.run.history.journal import Decision, dump_decision, load_decision
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
 Row = dict[str, Any]
 
 
@@ -128,12 +126,12 @@ class History:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file at `path`: everything if it ends in `.json`, and the rows alone if it ends in `.csv`."""
-        files.save(dump_history(self), path)
+        stored.save(dump_history(self), path)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> History:
         """Read the file at `path`: what `save` wrote, or the rows of another tool's log."""
-        history, _ = files.load(path, load_history)
+        history, _ = stored.load(path, load_history)
         return history
 
     def __repr__(self) -> str:
@@ -151,7 +149,7 @@ def judged(history: History, metric: str | None, mode: Mode | None) -> tuple[str
         raise not_reported("The history is asked for", metric or "val_loss", names)
     if metric is None and (test := passed_over(name, names)):
         warn(f"The best row is that of {name}, and not of {test}. Name the one that you mean.")
-    better = direction.stated("auto", mode) or direction_of(name)
+    better = stated_direction("auto", mode) or direction_of(name)
     if better is None:
         raise ValueError(f"It is not known which way {name} is better. Give mode='min' or mode='max'.")
     return name, better
@@ -175,3 +173,13 @@ def load_history(data: Mapping[str, Any]) -> History:
         list(data["notes"]),
         {name: Timing(*values) for name, values in data["timings"].items()},
     )
+
+
+def recorded(source: Any) -> tuple[History, bool]:
+    """The source as a history, and whether hooklib recorded it."""
+    if isinstance(source, History):
+        return source, True
+    if not isinstance(source, str | os.PathLike):
+        return History(records.from_memory(source)), False
+    history, is_own = stored.load(source, load_history)
+    return history if is_own else History(records.with_plain_names(history.rows)), is_own

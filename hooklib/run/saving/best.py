@@ -55,11 +55,13 @@ class BestSaves:
 
     def state_dict(self) -> dict[str, Any]:
         rankings = self._rankings.items()
-        return {tag: {"kept": list(map(list, one.kept)), "dropped": list(one.dropped)} for tag, one in rankings}
+        return {
+            tag: {"kept": list(map(list, ranking.kept)), "dropped": list(ranking.dropped)} for tag, ranking in rankings
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._rankings = {
-            tag: _Ranking(list(map(tuple, one["kept"])), list(one["dropped"])) for tag, one in state.items()
+            tag: _Ranking(list(map(tuple, saved["kept"])), list(saved["dropped"])) for tag, saved in state.items()
         }
         self._show()
 

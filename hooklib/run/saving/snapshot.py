@@ -7,30 +7,28 @@ from typing import Any
 
 from attrs import asdict
 
-from hooklib.backend import randomness, training_state
-from hooklib.backend.checkpoints import format
+from hooklib.backend import randomness
+from hooklib.backend.checkpoints import storable
+from hooklib.backend.models import modes_of, set_modes
 from hooklib.backend.ranks import Ranks
 from hooklib.backend.training_state import TrainingState
+from hooklib.backend.wrappers import device_of
 from hooklib.core.directive_fields import BestSave
 from hooklib.core.errors import CheckpointError, warn
 from hooklib.core.events import RunResumed, WeightsNeeded
 from hooklib.core.hooks.state import state_of
-from hooklib.run.delivery.sender import Sender
 from hooklib.run.history.history import dump_history, load_history
-from hooklib.run.rates.optimizers import Optimizers
+from hooklib.run.optimizers import Optimizers
 from hooklib.run.saving.best import BestSaves
-from hooklib.run.saving.loop_state import LoopState
-from hooklib.run.saving.migration import upgraded
-from hooklib.run.saving.placement import Placement
 from hooklib.run.saving.rollbacks import Rollbacks
-from hooklib.run.state.orders import Orders
-from hooklib.run.state.position import Passes, Phase, Position
-from hooklib.run.state.run_state import RunState
+from hooklib.run.saving.user_state import UserState
+from hooklib.run.sender import Sender
+from hooklib.run.state import PassCount, Pending, Phase, Position, RunState
 
 Snapshot = dict[str, Any]
 
 
-class Snapshots:
+class RunSerializer:
     def __init__(
         self,
         state: RunState,
@@ -38,7 +36,7 @@ class Snapshots:
         optimizers: Optimizers,
         ranks: Ranks,
         model: Any,
-        loop_state: LoopState,
+        user_state: UserState,
         best_saves: BestSaves,
         save_frozen: bool,
     ) -> None:
@@ -51,7 +49,7 @@ class Snapshots:
         self._optimizers = optimizers
         self._ranks = ranks
         self._model = model
-        self._loop_state = loop_state
+        self._user_state = user_state
         self.placement = Placement(model, optimizers, sender)
         self._objects = TrainingState(
             model,
@@ -69,18 +67,18 @@ class Snapshots:
 
     def own(self) -> Snapshot:
         """What only the run knows. A host that keeps its own checkpoints adds this to them."""
-        with self._frozen.settled():
+        with self._frozen.unchanging():
             return self._own()
 
     def _own(self) -> Snapshot:
         state = self._state
-        return format.HEADER | {
+        return storable.HEADER | {
             "run_id": state.id,
             "world_size": self._ranks.size,
             "seconds": state.clock(),
             "position": _dump_position(state.position),
-            "orders": _dump_orders(state.orders),
-            "hooks": state_of(self._sender.table.handlers).state_dict(),
+            "orders": _dump_pending(state.pending),
+            "hooks": state_of(self._sender.wants.handlers).state_dict(),
             "rates": self._optimizers.state_dict(),
             "history": dump_history(state.history),
             "repeats": dict(state.journal.repeats),
@@ -88,7 +86,7 @@ class Snapshots:
             "frozen": self._frozen.state_dict(),
             "best_saves": self.best_saves.state_dict(),
             "snapshots": self.rollbacks.state_dict(),
-            "switches": training_state.switches(self._model),
+            "switches": modes_of(self._model),
             "averaged": dict(self._sender.access.averaged_weights),
             "validated": self._sender.has_opened("validation"),
         }
@@ -96,7 +94,7 @@ class Snapshots:
     def whole(self, for_a_file: bool = False) -> Snapshot:
         """The run's state, with the model, optimizers and random streams."""
         streams = self.placement.capture_streams()
-        whole = self.own() | self._objects.state_dict() | {"random": streams, "state": self._loop_state.state_dict()}
+        whole = self.own() | self._objects.state_dict() | {"random": streams, "state": self._user_state.state_dict()}
         if for_a_file and not self._save_frozen and "model" in whole:
             left_out = self._frozen.as_built()
             whole["model"] = {name: value for name, value in whole["model"].items() if name not in left_out}
@@ -110,25 +108,25 @@ class Snapshots:
 
     def load_record(self, record: Mapping[str, Any]) -> None:
         position = _load_position(record["position"])
-        self._state.load(record["run_id"], position, Orders(), load_history(record["history"]), {}, 0.0)
+        self._state.load(record["run_id"], position, Pending(), load_history(record["history"]), {}, 0.0)
 
     def of_the_loop(self) -> Snapshot:
         """The part of the whole that a loop's body moves before its update."""
-        return {"random": randomness.capture(self._sender.access.device), "state": self._loop_state.quick_copy()}
+        return {"random": randomness.capture(self._sender.access.device), "state": self._user_state.quick_copy()}
 
     def check_storable(self, whole: bool, further: Mapping[tuple[str, ...], Callable[[], Any]]) -> None:
         from hooklib.backend.checkpoints.storable import check_parts
 
-        hooks = state_of(self._sender.table.handlers).saved()
+        hooks = state_of(self._sender.wants.handlers).saved()
         parts = {("hooks", key): hook.state_dict for key, hook in hooks.items()} | dict(further)
         if whole:
             parts[()] = self._objects.state_dict
-            parts[("state",)] = self._loop_state.state_dict
+            parts[("state",)] = self._user_state.state_dict
         self._ranks.on_each(lambda: check_parts(parts))
 
     def check(self, snapshot: Mapping[str, Any], subject: str) -> None:
         """Refuse a snapshot of either kind that does not fit this run."""
-        format.check(snapshot, subject)
+        storable.check_format(snapshot, subject)
         problem = self._optimizers.mismatch(snapshot["rates"])
         if problem is None and _is_whole(snapshot):
             problem = self._objects.mismatch(snapshot, self._optimizers.groups_built)
@@ -150,16 +148,16 @@ class Snapshots:
         self._load_hooks(snapshot["hooks"])
         if _is_whole(snapshot):
             self._optimizers.drop_added_groups(
-                {name: len(one["groups"]) for name, one in snapshot["optimizers"].items()}
+                {name: len(saved["groups"]) for name, saved in snapshot["optimizers"].items()}
             )
             self._objects.load_state_dict(snapshot)
-            self._optimizers.note_own_groups()
+            self._optimizers.record_own_groups()
         sender.forget_unfinished()
-        training_state.set_switches(self._model, snapshot["switches"], modes=_is_whole(snapshot))
+        set_modes(self._model, snapshot["switches"], with_eval=_is_whole(snapshot))
         self._state.load(
             snapshot["run_id"],
             _load_position(snapshot["position"]),
-            _load_orders(snapshot["orders"]),
+            _load_pending(snapshot["orders"]),
             load_history(snapshot["history"]),
             snapshot["repeats"],
             snapshot["seconds"],
@@ -174,12 +172,12 @@ class Snapshots:
         position = self._state.position
         self._optimizers.load_state_dict(snapshot["rates"], in_order, position.step, position.epochs_done)
         sender.update_access()
-        if self._state.orders.best_saves and snapshot.get("validated"):  # which are owed the average that was scored
-            sender.note_opened("validation")
+        if self._state.pending.best_saves and snapshot.get("validated"):  # which are owed the average that was scored
+            sender.mark_as_opened("validation")
             sender.access.averaged_weights.update(snapshot["averaged"])
         if _is_whole(snapshot):
             is_own = snapshot["world_size"] == self._ranks.size or self._ranks.rank == 0  # or all would draw alike
-            self._loop_state.load_state_dict(snapshot.get("state", {}), generators=is_own)
+            self._user_state.load_state_dict(snapshot.get("state", {}), generators=is_own)
             self.placement.restore_streams(snapshot["random"])
         if snapshot["world_size"] != self._ranks.size:
             warn(
@@ -189,7 +187,7 @@ class Snapshots:
             )
 
     def _load_hooks(self, saved: Mapping[str, Any]) -> None:
-        hooks = state_of(self._sender.table.handlers)
+        hooks = state_of(self._sender.wants.handlers)
         before = hooks.state_dict()
         try:
             hooks.load_state_dict(saved)
@@ -234,30 +232,30 @@ def _load_position(stored: Mapping[str, Any]) -> Position:
         phase=phase,
         reported=stored["reported"],
         epoch_began_at=stored["epoch_began_at"],
-        passes=Passes(**stored["passes"]) if stored.get("passes") else None,
+        passes=PassCount(**stored["passes"]) if stored.get("passes") else None,
     )
 
 
-def _dump_orders(orders: Orders) -> dict[str, Any]:
+def _dump_pending(pending: Pending) -> dict[str, Any]:
     return {
-        "concern_update": orders.concern_update,
-        "clip_norm": orders.clip_norm,
-        "no_clipping": orders.no_clipping,
-        "clipper": orders.clipper,
-        "skip_reason": orders.skip_reason,
-        "skip_scheduler": orders.skip_scheduler,
-        "skip_batch": orders.skip_batch,
-        "defer": orders.defer,
-        "end_epoch": orders.end_epoch,
-        "saves": list(orders.saves),
-        "best_saves": [list(save) for save in orders.best_saves.values()],
-        "snapshots": list(orders.snapshots),
-        "rollback": list(orders.rollback),
+        "concern_update": pending.concern_update,
+        "clip_norm": pending.clip_norm,
+        "no_clipping": pending.no_clipping,
+        "clipper": pending.clipper,
+        "skip_reason": pending.skip_reason,
+        "skip_scheduler": pending.skip_scheduler,
+        "skip_batch": pending.skip_batch,
+        "defer": pending.defer,
+        "end_epoch": pending.end_epoch,
+        "saves": list(pending.saves),
+        "best_saves": [list(save) for save in pending.best_saves.values()],
+        "snapshots": list(pending.snapshots),
+        "rollback": list(pending.rollback),
     }
 
 
-def _load_orders(stored: Mapping[str, Any]) -> Orders:
-    return Orders(
+def _load_pending(stored: Mapping[str, Any]) -> Pending:
+    return Pending(
         clip_norm=stored["clip_norm"],
         no_clipping=stored["no_clipping"],
         clipper=stored["clipper"],
@@ -271,3 +269,60 @@ def _load_orders(stored: Mapping[str, Any]) -> Orders:
         snapshots=list(stored.get("snapshots", ())),
         rollback=tuple(stored.get("rollback", ())),
     )
+
+
+class Placement:
+    """Follows a model that its user moves to a device after the run has got it."""
+
+    def __init__(self, model: Any, optimizers: Optimizers, sender: Sender) -> None:
+        self._model = model
+        self._optimizers = optimizers
+        self._sender = sender
+        self._seen_on = sender.access.device
+        self._saved_streams: Mapping[str, Any] = {}  # of a resume, for a device that the model has yet to reach
+
+    def capture_streams(self) -> dict[str, Any]:
+        self.follow()
+        return {**self._saved_streams, **randomness.capture(self._sender.access.device)}
+
+    def restore_streams(self, streams: Mapping[str, Any]) -> None:
+        self.follow()
+        randomness.restore(streams, self._sender.access.device)
+        restored = randomness.capture(self._sender.access.device)
+        self._saved_streams = {name: state for name, state in streams.items() if name not in (*restored, "numpy")}
+
+    def follow(self) -> None:
+        device = device_of(self._model, self._sender.access.optimizer)
+        if device == self._seen_on:
+            return
+        from hooklib.backend import devices
+
+        self._seen_on = device
+        self._sender.update_access(device=device)
+        for rates in self._optimizers:
+            devices.move_state(rates.optimizer)
+        randomness.restore_on(device, self._saved_streams)
+        self._saved_streams = {}
+
+
+def upgraded(snapshot: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Version 2 knows more about the rates. None stands for what version 1 cannot tell."""
+    if snapshot["version"] > 1:
+        return snapshot
+    asked = {field for decision in snapshot["history"]["decisions"] for field in decision["directive"]}
+    return {
+        **snapshot,
+        "rates": {name: _rates(saved, snapshot["position"], asked) for name, saved in snapshot["rates"].items()},
+    }
+
+
+def _rates(saved: Mapping[str, Any], position: Mapping[str, Any], asked: set[str]) -> dict[str, Any]:
+    epochs_done = position["epoch"] - 1 if position["in_epoch"] else position["epoch"]
+    per_step = None
+    if asked.isdisjoint(["restart_schedule", "skip_scheduler_step"]):
+        per_step = {epochs_done: False, position["step"]: True}.get(saved["t"])
+    base_is_as_built = asked.isdisjoint(["parameter_group_updates", "schedule"])
+    groups = [
+        group | {"built": group["base"] if base_is_as_built else None, "written": False} for group in saved["groups"]
+    ]
+    return {**saved, "groups": groups, "per_step": per_step, "loop_writes": 0, "written_over_a_cut": False}

@@ -1,0 +1,1 @@
+"""Training data: its loaders, its split between ranks, and the place in it."""

@@ -1,0 +1,87 @@
+"""Writing rows as CSV, and files so that they are whole or unchanged."""
+
+from __future__ import annotations
+
+import csv
+import errno
+import io
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")  # a spreadsheet would run a cell that starts like this
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EPERM, errno.EACCES)
+
+
+def as_text_cell(name: str) -> str:
+    return f"'{name}" if _FORMULA.match(name) else name
+
+
+def from_text_cell(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def as_csv(rows: Iterable[Mapping[str, Any]], columns: list[str], header: bool = True) -> str:
+    writer = csv.writer(text := io.StringIO())
+    if header:
+        writer.writerow(map(as_text_cell, columns))
+    writer.writerows([row.get(name) for name in columns] for row in rows)
+    return text.getvalue()
+
+
+def replace_file(path: Path, text: str) -> None:
+    path = path.expanduser().resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    with whole_or_unchanged(path, temporary), open(temporary, "w", encoding="utf-8", newline="") as file:
+        file.write(text)
+        flush(file)
+
+
+@contextmanager
+def whole_or_unchanged(path: Path, temporary: Path) -> Iterator[None]:
+    """Write and flush the file or folder `temporary` in here. It then takes the place of `path`."""
+    try:
+        yield
+        if temporary.is_dir():
+            _flush_folder(temporary)
+        os.replace(temporary, path)
+    except BaseException:
+        with suppress(OSError):  # which has the same cause as the error in hand
+            delete(temporary)
+        raise
+    _flush_folder(path.parent)
+
+
+def flush(file: IO[Any]) -> None:
+    file.flush()
+    _sync(file.fileno())
+
+
+def delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _flush_folder(folder: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            _sync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _sync(descriptor: int) -> None:
+    """To the disk, on the file systems that can. Some network and FUSE mounts cannot."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise

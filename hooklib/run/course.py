@@ -1,0 +1,164 @@
+"""`Course`: the one loop under `Trainer`, `run.epochs` and `run.steps`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from hooklib.run.lifecycle import Lifecycle
+from hooklib.run.signals import Signalled, Signals
+
+Item = tuple[Any, bool]  # what a pass works on, and whether it is known to be the epoch's last
+_MAX_IDLE_EPOCHS = 100
+__tracebackhide__ = True
+
+
+def _nothing() -> None:
+    pass
+
+
+def _no_rows() -> float:
+    return math.inf
+
+
+class Course:
+    """Knows the limits, the points at which it is safe to save or leave, and the way out.
+
+    Its clients go through `epochs()`, and in each epoch through `passes(...)`, all inside `to_the_end()`.
+    """
+
+    def __init__(
+        self, run: Lifecycle, max_epochs: int | None = None, max_steps: int | None = None, max_passes: int | None = None
+    ) -> None:
+        self.signals = Signals(run.ranks)
+        self.cut_short = False  # whether a limit has ended the epoch in hand before its data did
+        self._run = run
+        self._position = run.position
+        self._max_epochs = math.inf if max_epochs is None else max_epochs
+        self._max_steps = math.inf if max_steps is None else max_steps
+        self._max_passes = math.inf if max_passes is None else max_passes
+        self._goes_by_steps = max_epochs is None
+
+    def is_over(self) -> bool:
+        position = self._position
+        if position.epochs_done >= self._max_epochs:
+            return True
+        if position.awaits_the_epochs_end:  # it was interrupted, so its end is still to come
+            return False
+        return self._run.stopped or self._is_at_a_limit()
+
+    def is_in_the_last_epoch(self) -> bool:
+        return self._run.stopped or self._position.epoch >= self._max_epochs or self._is_at_a_limit()
+
+    def epochs(self, after_each: Callable[[], None] = _nothing) -> Iterator[int]:
+        """The number of each epoch that is to be trained. `after_each` comes before the saves between two epochs."""
+        run = self._run
+        position = self._position
+        if not position.awaits_the_epochs_end:
+            after_each()
+            run.run_pending()
+        idle_epochs = 0
+        while not self.is_over():
+            self.cut_short = False
+            if run.enter_epoch():
+                yield position.epoch
+                if not run.is_running:
+                    return
+                run.end_epoch(self.cut_short)
+            after_each()
+            run.run_pending()
+            self.signals.check()
+            idle_epochs = 0 if position.epoch_has_update else idle_epochs + 1
+            if idle_epochs == _MAX_IDLE_EPOCHS and self._goes_by_steps:
+                raise ValueError(
+                    f"{idle_epochs} epochs in a row made no update, so max_steps will never be reached. "
+                    "See the journal."
+                )
+
+    def passes(
+        self,
+        items: Iterable[Item],
+        gradients_wait: Callable[[], bool],
+        add_due_row: Callable[[], float] = _no_rows,
+        is_used_up: bool = False,
+    ) -> Iterator[Item]:
+        """Each of the `items`. Between two of them come signals, stops, rows, rollbacks and saves, in that order.
+
+        Args:
+            items: What is left of the epoch. Nothing is taken from it ahead of time.
+            gradients_wait: Tells whether an update is under way, so that this is no safe point.
+            add_due_row: Adds the loop's own row, if one is due. It returns the step of the next.
+            is_used_up: Whether no item is known to be left. The epoch's end then follows, which is a safe point too.
+        """
+        run = self._run
+        position = self._position
+        pending = run.pending
+        history = run.history
+        signals = self.signals
+        next_pause: float | None = 0
+        if not is_used_up and not gradients_wait():
+            next_pause = self._pause(add_due_row)
+        if next_pause is None:
+            return
+        for count, item in enumerate(items, start=self._passes_done() + 1):
+            yield item
+            is_due = position.step >= next_pause or pending.needs_pause or history.stop_reason or signals.needs_polling
+            if not is_due or gradients_wait():
+                continue
+            if not run.is_running:
+                return
+            if signals.needs_polling:
+                signals.poll(count)
+            if not item[1] and (next_pause := self._pause(add_due_row)) is None:
+                return
+        self.cut_short = self._passes_done() >= self._max_passes and not run.stopped
+
+    @contextmanager
+    def to_the_end(self) -> Iterator[None]:
+        """Finish the run after the block, in the way that the block ended."""
+        try:
+            with self._run.finishing():
+                try:
+                    yield
+                except Signalled as signalled:
+                    self.interrupt(signalled)
+        finally:
+            self.signals.restore()
+
+    def interrupt(self, signalled: Signalled) -> NoReturn:
+        """Save, clean up, and raise what the signal stands for."""
+        run = self._run
+        try:
+            run.run_pending()
+            run.save_last()
+        finally:
+            run.finish(error=signalled.outcome())
+        raise signalled.outcome() from None  # kept in a variable, it would form a cycle with its traceback
+
+    def _pause(self, add_due_row: Callable[[], float]) -> float | None:
+        """Add the row and write the saves that are due. Returns the step of the next pause, or None to leave."""
+        next_row = math.inf
+        if not self._must_leave():  # otherwise the row at the epoch's end covers this one
+            next_row = add_due_row()
+        if not self._must_leave():  # and the saves wait for that row's hooks
+            self._run.run_pending()
+        if not self._must_leave():
+            return min(next_row, self._max_steps)
+        self.cut_short = not self._hooks_end_the_epoch()
+        return None
+
+    def _must_leave(self) -> bool:
+        return self._hooks_end_the_epoch() or self._position.step >= self._max_steps
+
+    def _hooks_end_the_epoch(self) -> bool:
+        return self._run.stopped or self._run.pending.end_epoch
+
+    def _is_at_a_limit(self) -> bool:
+        return self._position.step >= self._max_steps or self._passes_done() >= self._max_passes
+
+    def _passes_done(self) -> int:
+        """Over all epochs."""
+        position = self._position
+        return position.passes.done if position.passes else position.global_batch_step

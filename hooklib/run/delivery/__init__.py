@@ -1,1 +1,0 @@
-"""Getting events to the hooks, and carrying out what they decide."""

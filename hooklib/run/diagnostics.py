@@ -1,0 +1,100 @@
+"""Warnings about hooks that keep a run from training, or that never get to run. Each is given once."""
+
+from __future__ import annotations
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+from hooklib.backend.wrappers import bare_model, is_module
+from hooklib.core.dispatch.calling import Route
+from hooklib.core.dispatch.handler import Handler
+from hooklib.core.dispatch.table import Routes
+from hooklib.core.errors import warn
+from hooklib.core.events import EpochStarted, ModelReady
+from hooklib.run.state import RunState
+
+_LONG_STREAK = 100
+
+
+class SkipStreak:
+    """Counts the updates or batches that are skipped in a row."""
+
+    def __init__(self, things: str) -> None:
+        self._things = things
+        self._length = 0
+        self._last = 0
+        self._warned = False
+
+    def add(self, number: int, hook: str) -> None:
+        self._length = self._length + 1 if number == self._last + 1 else 1
+        self._last = number
+        if self._length == _LONG_STREAK and not self._warned:
+            self._warned = True
+            warn(
+                f"{_LONG_STREAK} {self._things} in a row were skipped, the last by {hook}. The run goes on, but "
+                "while this lasts it learns nothing and reaches no step. If that is not meant, loosen that hook."
+            )
+
+
+class ModeWatch:
+    """A model that hooks leave in eval mode is a fault only if it is then trained so, since a loop may switch back."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = bare_model(model) if is_module(model) else SimpleNamespace(training=False)
+        self.suspicion: str | None = None
+        self._warned = False
+
+    def suspect(self, kind: type, route: Route) -> None:
+        if kind not in (ModelReady, EpochStarted) and not self._warned:  # there it is meant
+            names = " or ".join(dict.fromkeys(handler.name for handler in route))
+            self.suspicion = f"{names} left the model in eval mode at {kind.__name__}"
+
+    def check(self) -> None:
+        """Call this when the model is about to be updated."""
+        suspicion = self.suspicion
+        self.suspicion = None
+        if suspicion and not any(module.training for module in self.model.modules()):
+            self._warned = True
+            warn(
+                f"{suspicion}, so it now trains without dropout or batch statistics. "
+                "Pipe that hook through evaluating(), which puts the modes back."
+            )
+
+
+class EpochWatch:
+    """Warns of the hooks that wait for epochs, in a run that has none."""
+
+    def __init__(self, routes: Routes, state: RunState) -> None:
+        self._routes = routes
+        self._state = state
+        self._is_in_doubt = False
+        self._warned: set[tuple[str, ...]] = set()
+
+    def expect(self, max_steps: int | None, steps_per_epoch: float | None) -> None:
+        """`max_steps` is the run's limit, if it has no other."""
+        self._is_in_doubt = max_steps is not None and (steps_per_epoch or math.inf) > max_steps
+
+    def warn_if_overdue(self) -> None:
+        if self._is_in_doubt and self._state.position.epoch == 1 and len(self._state.history) >= 2:
+            self._is_in_doubt = False
+            self.warn("no epoch has ended so far")
+
+    def warn(self, why: str) -> None:
+        for handler in self._routes.handlers:
+            if handler.source not in self._warned and (problem := _problem(handler)):
+                self._warned.add(handler.source)
+                warn(f"{' | '.join(handler.source)} {problem[0]}, but {why}. {problem[1]}")
+
+
+def _problem(handler: Handler) -> tuple[str, str] | None:
+    """What the hook does, and the pipe that it needs."""
+    if not handler.routing.is_placed:
+        remedy = "For each row, add | on(MetricsReported). For every n updates, write call_every(n, unit='step')."
+        return "runs at an epoch's end", remedy
+    for gate in handler.every_gate():
+        if pipe := gate.in_place_of_epochs(handler.needs):
+            return "counts epochs", pipe
+    if handler.routing.counts_epochs:
+        return "counts epochs", "Gate a hook with after(step=...) or call_every(n, unit='step') instead."
+    return None

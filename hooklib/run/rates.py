@@ -1,0 +1,433 @@
+"""One optimizer's learning rates: a group's rate is its schedule times its factor.
+
+Where nobody else moves the rate, `param_groups` shows the real one. Where someone else writes it, as a scheduler does,
+they must find their own value there, so the cuts are applied only for the length of each update.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from attrs import define
+
+from hooklib.backend.param_groups import Group, write
+from hooklib.backend.schedulers import TorchSchedule, is_torch_scheduler
+from hooklib.backend.wrappers import has_rates, has_step_hooks
+from hooklib.core import checks
+from hooklib.core.errors import warn
+from hooklib.schedules.schedule import RateFunction, as_schedule
+
+_SAVED = ("base", "scheduled", "stretch", "factor", "written")
+_LEFT_BEHIND: WeakKeyDictionary[Any, list[_Rate]] = WeakKeyDictionary()  # by a run with a pure schedule
+_LAST_SEEN: WeakKeyDictionary[Any, list[_Rate]] = WeakKeyDictionary()  # by any run
+
+
+@define
+class LoopWrites:
+    """One write may be a one-off, so a cut is still shown in the group. From the second, the loop finds its own value.
+
+    A write over a cut is in doubt: `lr = 0.1` has replaced the cut, but `lr *= 0.9` has taken it in.
+    """
+
+    count: int = 0
+    over_a_cut: bool = False
+    warned: bool = False
+
+    @property
+    def are_habit(self) -> bool:
+        return self.count >= 2
+
+    def add(self, over_a_cut: bool) -> None:
+        self.count = min(self.count + 1, 2)
+        self.over_a_cut |= over_a_cut
+        if self.are_habit and self.over_a_cut and not self.warned:
+            self.warned = True
+            warn(
+                "The loop wrote group['lr'] while that held a hook's cut. Its value is taken as the uncut rate, so if "
+                "it was computed from the old one, as in lr *= 0.9, the cut is now applied twice. Pass "
+                "attach(..., writes_lr=True), and the loop always finds its own value there. In a hook, return "
+                "set_lr or scale_lr instead."
+            )
+
+    def count_a_scheduler(self, over_a_cut: bool) -> None:
+        """A scheduler has been built, which takes the rate that it finds as its base."""
+        self.count = 2
+        self.add(over_a_cut)
+
+
+@define(eq=False)
+class _Rate:
+    base: float
+    scheduled: float  # the schedule's value
+    built: float  # the rate that the user's code built the group with
+    written: bool = False  # whether `scheduled` came from outside
+    stretch: float = 1.0  # a new base over the one that a torch scheduler was built with
+    factor: float = 1.0  # the cuts
+    group: Group | None = None  # as last seen, with what was in it:
+    seen: object = None  # the very object, so that even an equal value from outside is noticed
+    shown: float = 0.0
+
+    @property
+    def real(self) -> float:
+        return self.scheduled * self.stretch * self.factor
+
+
+class Rates:
+    """An optimizer that chooses its own rate has none here.
+
+    Args:
+        scheduler: A pure schedule, a torch scheduler or None.
+        hosted: Whether someone else's loop steps the optimizer, and its torch scheduler.
+        has_own_scheduler: Whether that loop steps a scheduler which is not given.
+        writes_lr: Whether it has said that it sets the rates itself.
+    """
+
+    def __init__(
+        self,
+        optimizer: Any,
+        scheduler: Any,
+        per_step: bool,
+        hosted: bool,
+        has_own_scheduler: bool = False,
+        writes_lr: bool = False,
+    ) -> None:
+        self.optimizer = optimizer
+        self.per_step = per_step
+        self.has_rates = has_rates(optimizer)
+        self.sees_updates = not hosted or has_step_hooks(optimizer)
+        self.torch = TorchSchedule(scheduler, optimizer, hosted) if is_torch_scheduler(scheduler) else None
+        self.original = None if self.torch or scheduler is None else as_schedule(scheduler)
+        self.pure: RateFunction | None = self.original
+        self._check_can_follow()
+        self.has_own_scheduler = has_own_scheduler or (hosted and self.torch is not None)
+        self._writes_lr = writes_lr
+        self._loop_writes = LoopWrites()
+        self.t = 0
+        self.used: list[float] | None = None  # the rates of the last update
+        self._rates: list[_Rate] = []
+        self._real: list[float] = []
+        self._cuts_applied = False
+        self._restarted = False  # and no update has used t = 0 yet
+        self._unanswered: list[Mapping[str, Any]] = []  # a resumed run's groups, until a hook sets a rate
+        self._needs_a_look = False  # whether an update needs more than a quick check at the groups
+        self._start_from_earlier_runs()
+
+    @property
+    def scheduler(self) -> Any:
+        return self.pure or (self.torch and self.torch.scheduler)
+
+    @property
+    def is_written_by_the_loop(self) -> bool:
+        return self.has_own_scheduler or self._writes_lr or self._loop_writes.are_habit
+
+    def real(self) -> list[float]:
+        self.refresh()
+        return list(self._real)
+
+    # Around an update
+
+    def apply_cuts(self) -> None:
+        """Make sure that the optimizer is about to use the real rates."""
+        groups = self.optimizer.param_groups
+        rates = self._rates
+        if not self._needs_a_look and len(groups) == len(rates):
+            index = 0
+            for group in groups:
+                if group["lr"] is not rates[index].seen:
+                    break
+                index += 1  # noqa: SIM113 (this is the hot path)
+            else:
+                return
+        self.refresh()
+        if self._restarted and self.has_own_scheduler and self.torch:
+            self._rewind()  # again, since the user's loop may have stepped its scheduler meanwhile
+        self._cuts_applied = True
+        self._show()
+
+    def undo_cuts(self, applied: bool) -> None:
+        if applied:
+            self.used = self._real
+            self._restarted = False
+        if self._cuts_applied:
+            self._cuts_applied = False
+            self._show()
+
+    def leave_real(self) -> None:
+        """After a run: show the real rate to whoever looks, until `undo_cuts`."""
+        self.refresh()
+        self._cuts_applied = True
+        self._show()
+
+    def advance(self) -> None:
+        """A unit has finished: move the schedule, if it is ours to move."""
+        if self._restarted and not (self.has_own_scheduler and self.torch):
+            self._restarted = False
+            return
+        self.t += 1
+        if self.pure:
+            self.refresh()
+            self._evaluate()
+        elif self.torch and not self.has_own_scheduler:
+            self.refresh()
+            self._write([rate.scheduled for rate in self._rates])
+            self.torch.step(before_any_update=self.used is None)
+            self._adopt()
+
+    # Directives
+
+    def scale(self, index: int, factor: float, min_lr: float) -> None:
+        rate = self._rates[index]
+        if factor < 1 and rate.real * factor < min_lr:
+            factor = min(min_lr / rate.real, 1.0) if rate.real else 1.0
+        rate.factor *= factor
+        self._show()
+
+    def check_rebase(self, index: int) -> None:
+        if not self.has_rates:
+            raise ValueError(f"This {type(self.optimizer).__name__} has no learning rate that could be set.")
+        if self._torch_base(index) == 0:
+            raise ValueError("A group whose scheduler was built with the rate 0 cannot be given another base.")
+
+    def rebase(self, index: int, lr: float) -> None:
+        rate = self._rates[index]
+        built_with = self._torch_base(index)
+        self._unanswered = []
+        rate.factor = 1.0
+        if built_with:
+            rate.stretch = lr / built_with
+        else:
+            rate.base = rate.scheduled = lr
+        self._evaluate()
+
+    def restart(self) -> None:
+        self.t = 0
+        self._restarted = True
+        if self.torch and not self.pure:
+            self._rewind()
+        self._evaluate()
+
+    def replace(self, schedule: RateFunction) -> None:
+        for rate in self._rates:
+            rate.base = rate.base * rate.stretch
+            rate.stretch = 1.0
+        self.pure = as_schedule(schedule)
+        self._evaluate()
+
+    def check_schedule(self, schedule: RateFunction) -> None:
+        for rate in self._rates:
+            _rate_from(schedule, rate.base, self.t)
+
+    # State
+
+    def state_dict(self) -> dict[str, Any]:
+        self.refresh()
+        return {
+            "t": self.t,
+            "restarted": self._restarted,
+            "used": self.used,
+            "groups": [{name: getattr(rate, name) for name in (*_SAVED, "built")} for rate in self._rates],
+            "per_step": self.per_step,
+            "loop_writes": self._loop_writes.count,
+            "written_over_a_cut": self._loop_writes.over_a_cut,
+            "scheduler": type(self.torch.scheduler).__name__ if self.torch else None,
+            "start": self.torch and self.torch.start,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], schedule: RateFunction | None, units_done: int) -> None:
+        """`schedule` may be another than the saved run's. If it counts another unit, it goes on from `units_done`."""
+        self.pure = schedule
+        self._loop_writes = LoopWrites(warned=True)  # loading the optimizer is no write of the loop's
+        self.refresh()
+        self._loop_writes = LoopWrites(state["loop_writes"], state["written_over_a_cut"], state["loop_writes"] > 1)
+        self._unanswered = [] if self._writes_lr else list(state["groups"])
+        self.t = state["t"]
+        self._restarted = state["restarted"]
+        self.used = state["used"]
+        for rate, saved in zip(self._rates, state["groups"], strict=False):
+            was_left_real = math.isclose(
+                rate.scheduled, saved["scheduled"] * saved["stretch"] * saved["factor"], rel_tol=1e-6
+            )
+            for name in _SAVED:
+                if name != "scheduled" or not self.has_own_scheduler or self._restarted or was_left_real:
+                    setattr(rate, name, saved[name])
+        if self.torch:
+            self.torch.start = state["start"]
+        elif state["per_step"] not in (None, self.per_step):
+            self.t = units_done
+        for index, rate in enumerate(self._rates):
+            if self.pure and not rate.written:
+                self._follow(index)
+        self._show()
+
+    def drop_group(self, index: int) -> None:
+        del self.optimizer.param_groups[index]
+        del self._rates[index : index + 1]
+
+    def warn_of_another_rate(self) -> None:
+        """Say so if the user has changed `lr` in their code, and a resume has overruled it."""
+        saved_groups, self._unanswered = self._unanswered, []
+        for rate, saved in zip(self._rates, saved_groups, strict=False):
+            if saved["built"] is None:
+                continue
+            real = saved["scheduled"] * saved["stretch"] * saved["factor"]
+            known = [saved["built"], saved["base"] * saved["stretch"], saved["scheduled"], real]
+            if not any(math.isclose(rate.built, lr, rel_tol=1e-6) for lr in known):
+                warn(
+                    f"The optimizer was built with lr={rate.built:.4g}, but the saved run's with {saved['built']:.4g}. "
+                    f"The saved rate goes on. For the new one, add the hook set_lr({rate.built:.4g}) | on(ModelReady)."
+                )
+                return
+
+    # Keeping the groups and our record of them in agreement
+
+    def refresh(self) -> None:
+        """Take in new groups, and writes from outside, which count as the schedule's value."""
+        if not self.has_rates:
+            return
+        groups = self.optimizer.param_groups
+        if not self.has_own_scheduler and self.torch is None and "initial_lr" in groups[0]:
+            self._loop_writes.count_a_scheduler(over_a_cut=any(rate.shown != rate.scheduled for rate in self._rates))
+            self.has_own_scheduler = True
+        self._take_in_writes()
+        is_mid_run = bool(self._rates)
+        for group in groups[len(self._rates) :]:
+            if is_mid_run:
+                self._give_own_tensor(group)
+            lr = float(group["lr"])
+            built = float(group.get("initial_lr", lr))
+            self._rates.append(rate := _Rate(built if self.torch else lr, lr, built))
+            self._record(group, rate, lr)
+            self._follow(len(self._rates) - 1)
+        self._show()
+
+    def _take_in_writes(self) -> None:
+        awaiting_restart = self._restarted and self.has_own_scheduler and self.torch
+        held_a_cut = []  # for each group that was written
+        for group, rate in self._pairs():
+            mark = _mark(group["lr"])
+            if mark is rate.seen or (type(mark) is tuple and mark == rate.seen):
+                continue
+            lr = float(group["lr"])
+            reloaded = group is not rate.group and lr == _as_stored(group, rate.shown)
+            if not awaiting_restart and not reloaded:
+                held_a_cut.append(rate.shown != rate.scheduled and not self._cuts_applied)
+                rate.scheduled = rate.shown = lr
+                rate.written = True
+            self._record(group, rate, lr if awaiting_restart else rate.shown)
+        if held_a_cut:
+            self._loop_writes.add(over_a_cut=any(held_a_cut))
+            if self.torch:
+                self.torch.check_restart_holds()
+
+    def _give_own_tensor(self, added: Group) -> None:
+        """torch gives a new group the default's very tensor, which by now may hold another group's cut."""
+        for group, rate in self._pairs():
+            default = rate.scheduled if self.is_written_by_the_loop or rate.written else rate.built
+            if group["lr"] is added["lr"] and hasattr(added["lr"], "clone") and default != rate.shown:
+                added["lr"] = added["lr"].clone().fill_(default)
+
+    def _start_from_earlier_runs(self) -> None:
+        """A new schedule starts from the base, and not from where an old one has left the rate."""
+        groups = self.optimizer.param_groups if self.has_rates else []
+        seen = zip(groups, _LAST_SEEN.get(self.optimizer, []), strict=False)
+        built = [earlier.built if group["lr"] == earlier.shown else None for group, earlier in seen]
+        for group, earlier in zip(groups, _LEFT_BEHIND.get(self.optimizer, []) if self.pure else [], strict=False):
+            if group["lr"] == earlier.shown:
+                write(group, "lr", earlier.base)
+        self.refresh()
+        for rate, lr in zip(self._rates, built, strict=False):
+            rate.built = rate.built if lr is None else lr
+        _LAST_SEEN[self.optimizer] = self._rates
+        if self.pure:
+            _LEFT_BEHIND[self.optimizer] = self._rates
+
+    def _check_can_follow(self) -> None:
+        name = type(self.optimizer).__name__
+        if self.pure and not self.has_rates:
+            raise ValueError(f"This {name} has no learning rate that a schedule could set. Give it an lr.")
+        if self.pure and self.per_step and not self.sees_updates:
+            raise ValueError(f"{name} lacks torch's step hooks, so no schedule can move with its steps. Count epochs.")
+
+    def _rewind(self) -> None:
+        assert self.torch
+        self.torch.restart()
+        self._adopt()
+
+    def _adopt(self) -> None:
+        """Read the values that a torch scheduler has just written."""
+        assert self.torch
+        for index, (group, rate) in enumerate(self._pairs()):
+            self._record(group, rate, float(group["lr"]))
+            if index < self.torch.groups:
+                rate.scheduled = rate.shown
+        self._evaluate()
+
+    def _evaluate(self) -> None:
+        for index in range(len(self._rates)):
+            self._follow(index)
+        self._show()
+
+    def _follow(self, index: int) -> None:
+        """Set a group's scheduled value, unless a torch scheduler does."""
+        rate = self._rates[index]
+        first = self._rates[0]
+        if self.pure:
+            rate.scheduled = _rate_from(self.pure, rate.base, self.t)
+            rate.written = False
+        elif self.torch and not self.has_own_scheduler and index >= self.torch.groups and first.base:
+            rate.scheduled = rate.base * first.scheduled / first.base
+
+    def _show(self) -> None:
+        self._real = [rate.real for rate in self._rates]
+        shows_uncut = self.is_written_by_the_loop and self.sees_updates and not self._cuts_applied
+        self._write([rate.scheduled for rate in self._rates] if shows_uncut else self._real)
+        self._needs_a_look = self._restarted or any(rate.shown != rate.real for rate in self._rates)
+
+    def _write(self, lrs: list[float]) -> None:
+        """Groups that share a tensor go on sharing it, as long as they have one rate."""
+        changes = [(*pair, lr) for pair, lr in zip(self._pairs(), lrs, strict=False)]
+        if all(lr == rate.shown for _, rate, lr in changes):
+            return
+        first_lrs: dict[int, float] = {}
+        for group, rate, lr in changes:
+            if hasattr(group["lr"], "clone") and first_lrs.setdefault(id(group["lr"]), lr) != lr:
+                group["lr"] = group["lr"].clone()
+                self._record(group, rate, rate.shown)
+        changes = [(group, rate, lr) for group, rate, lr in changes if lr != rate.shown]
+        for group, _, lr in changes:
+            write(group, "lr", lr)
+        for group, rate, lr in changes:
+            self._record(group, rate, lr)
+
+    def _record(self, group: Group, rate: _Rate, lr: float) -> None:
+        if type(group["lr"]) is float and not self.is_written_by_the_loop:
+            group["lr"] += 0.0  # a new object, so that a loop which writes one constant again and again is noticed
+        rate.group = group
+        rate.seen = _mark(group["lr"])
+        rate.shown = lr
+
+    def _torch_base(self, index: int) -> float | None:
+        group = self.optimizer.param_groups[index]
+        return float(group["initial_lr"]) if "initial_lr" in group and not self.pure else None
+
+    def _pairs(self) -> zip[tuple[Group, _Rate]]:
+        return zip(self.optimizer.param_groups, self._rates, strict=False)
+
+
+def _mark(lr: Any) -> object:
+    """What changes when `lr` is written to. For a tensor it can be had without a read from the device."""
+    return (id(lr), lr._version) if hasattr(lr, "_version") else lr
+
+
+def _as_stored(group: Group, lr: float) -> float:
+    return float(group["lr"].new_tensor(lr)) if hasattr(group["lr"], "new_tensor") else lr
+
+
+def _rate_from(schedule: RateFunction, base: float, t: int) -> float:
+    lr = schedule(base, t)
+    if type(lr) is float and 0 <= lr < 1e300:
+        return lr
+    return checks.number(f"The rate that {schedule!r} gives at t={t}", lr)

@@ -1,1 +1,0 @@
-"""Learning rates: schedules, and the cuts on top of them."""

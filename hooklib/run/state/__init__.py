@@ -1,1 +1,0 @@
-"""The state of a run. Each piece is changed only through its own methods."""

@@ -1,0 +1,282 @@
+"""Driving a run from inside someone else's `optimizer.step()`."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from hooklib.backend.wrappers import is_module, optimized
+from hooklib.run.optimizers import Optimizers
+from hooklib.run.rates import Rates
+from hooklib.run.roster import HookOwners
+from hooklib.run.state import Phase, RunState
+from hooklib.run.updates import Updates
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_BETWEEN = Phase.BETWEEN
+_REMEDY = "A list of optimizers is one update. For optimizers that step on their own, as in a GAN, pass a dict by name."
+__tracebackhide__ = True
+
+
+class StepHooks:
+    """The two hooks on an optimizer's `step`. They cannot cancel it, so a skipped step runs without gradients.
+
+    Args:
+        ensure_epoch: Starts an epoch if none is open.
+        save_points: None if the host settles between updates by itself.
+        joint: For an optimizer in a list, what they share.
+    """
+
+    def __init__(
+        self,
+        rates: Rates,
+        optimizers: Optimizers,
+        updates: Updates,
+        state: RunState,
+        owners: HookOwners,
+        scaler: Any,
+        ensure_epoch: Callable[[], None],
+        save_points: SavePoints | None,
+        joint: JointUpdate | None,
+    ) -> None:
+        self._updates = updates
+        self._position = state.position
+        self._pending = state.pending
+        self._owners = owners
+        self._scaler = scaler
+        self._ensure_epoch = ensure_epoch
+        self._rates = rates
+        self._start_turn = optimizers.start_turn if optimizers.take_turns else None
+        self._save_points = save_points
+        self._joint = joint
+        self._frame: FrameType | None = None  # of the step in hand
+        self._applied = False
+        self._blocked = False
+        optimizer = rates.optimizer
+        # A subclass that calls super().step() fires the hooks twice. The root class has a `step` too.
+        self._may_nest = len([cls for cls in type(optimizer).__mro__ if "step" in vars(cls)]) > 2
+        self._handles = (optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after))
+
+    def block(self) -> None:
+        """Make every later step do nothing."""
+        self._blocked = True
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._rates.undo_cuts(applied=False)
+
+    def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        if self._may_nest:
+            frame = sys._getframe(1)
+            if self._frame is not None and _is_inside(frame, self._frame):
+                return None
+            self._frame = frame
+        if self._blocked:
+            optimizer.zero_grad()
+            return _with_closure(args, kwargs, lambda closure: lambda: (closure(), optimizer.zero_grad())[0])
+        if self._position.phase is _BETWEEN or self._owners.lost:
+            self._ensure_epoch()
+        if self._save_points and (self._start_turn or self._pending.has_pending):
+            self._save_points.before(optimizer)
+        if self._start_turn:
+            self._start_turn(self._rates)
+        if self._joint:
+            self._joint.before(optimizer, has_closure=any(map(callable, [*args[1:], kwargs.get("closure")])))
+            return None
+        if (len(args) > 1 or kwargs) and (changed := _with_closure(args, kwargs, self._preparing)):
+            return changed
+        if self._scaler is None and "found_inf" not in optimizer.__dict__:
+            self._applied = self._updates.prepare()
+        else:
+            self._prepare_under_a_scaler(optimizer)
+        return None
+
+    def _after(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._may_nest:
+            if sys._getframe(1) is not self._frame:
+                return
+            self._frame = None
+        if self._blocked:
+            return
+        if self._joint is None:
+            self._updates.complete(self._applied)
+        elif not self._joint.after(optimizer):
+            return
+        if self._save_points and (self._start_turn or self._pending.has_pending):
+            self._save_points.after(optimizer)
+
+    def _prepare_under_a_scaler(self, optimizer: Any) -> None:
+        """Whether there is one shows in the run's `scaler`, or in what it has left on a fused optimizer."""
+        from hooklib.backend import scalers
+
+        fused_and_scaled = hasattr(optimizer, "found_inf")
+        overflowed = fused_and_scaled and scalers.unscale_for_fused(optimizer)
+        self._applied = self._updates.prepare(guard=fused_and_scaled or self._scaler is not None, overflowed=overflowed)
+        if self._scaler is not None:
+            scalers.hold_floor(self._scaler)
+
+    def _preparing(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """With a closure, the gradients exist only once the optimizer has called it."""
+        self._applied = False
+        self._rates.apply_cuts()  # some optimizers read the rate before they call the closure
+        is_first_call = True
+
+        def wrapped() -> Any:
+            nonlocal is_first_call
+            loss = closure()
+            if is_first_call:
+                is_first_call = False
+                self._prepare_under_a_scaler(self._rates.optimizer)
+            return loss
+
+        return wrapped
+
+
+def _with_closure(args: tuple[Any, ...], kwargs: dict[str, Any], wrap: Callable[[Any], Any]) -> Arguments | None:
+    """The arguments of `step` with their closure wrapped, or None if they have none."""
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], wrap(args[1]), *args[2:]), kwargs
+    return (args, kwargs | {"closure": wrap(kwargs["closure"])}) if kwargs.get("closure") else None
+
+
+def _is_inside(frame: FrameType | None, outer: FrameType) -> bool:
+    while frame is not None and frame is not outer:
+        frame = frame.f_back
+    return frame is outer
+
+
+class JointUpdate:
+    """The first optimizer to step prepares the update of all, and the last completes it."""
+
+    def __init__(self, updates: Updates, scaler: Any) -> None:
+        self._updates = updates
+        self._scaler = scaler
+        self._optimizers = [rates.optimizer for rates in updates.members]
+        self._waiting: dict[Any, list[Any]] = {}  # those that have yet to step, each with the gradients that it had
+        self._applied = False
+        self._has_looked_for_a_scaler = scaler is not None
+
+    def before(self, optimizer: Any, has_closure: bool) -> None:
+        if has_closure:
+            raise ValueError(
+                f"{type(optimizer).__name__} was given a closure, with a backward pass of its own. {_REMEDY}"
+            )
+        if not self._waiting:
+            self._prepare(optimizer)
+        elif optimizer not in self._waiting:
+            idle = type(next(iter(self._waiting))).__name__
+            self._waiting = {}
+            raise ValueError(f"{type(optimizer).__name__} steps a second time, and {idle} has not stepped. {_REMEDY}")
+        elif _has_only_new_gradients(optimizer, self._waiting[optimizer]):
+            self._waiting = {}
+            raise ValueError(f"There was a backward pass between the optimizers' steps. {_REMEDY}")
+
+    def after(self, optimizer: Any) -> bool:
+        """Whether that has completed the update."""
+        self._waiting.pop(optimizer, None)
+        if self._waiting:
+            return False
+        self._updates.complete(self._applied)
+        return True
+
+    def _prepare(self, first: Any) -> None:
+        coming = self._optimizers
+        if self._scaler is None:
+            self._refuse_a_hidden_scaler()
+            self._applied = self._updates.prepare()
+        else:
+            from hooklib.backend import scalers
+
+            overflowed = hasattr(first, "found_inf") and scalers.unscale_for_fused(first)
+            coming = [
+                optimizer
+                for optimizer in coming
+                if optimizer is first or scalers.unscale_ahead(self._scaler, optimizer)
+            ]
+            self._applied = self._updates.prepare(
+                guard=True, overflowed=overflowed or len(coming) < len(self._optimizers)
+            )
+            scalers.hold_floor(self._scaler)
+        self._waiting = {optimizer: [parameter.grad for parameter in optimized(optimizer)] for optimizer in coming}
+
+    def _refuse_a_hidden_scaler(self) -> None:
+        if self._has_looked_for_a_scaler:
+            return
+        for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 12):
+            caller = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+            if hasattr(caller, "unscale_") and caller.is_enabled():  # type: ignore[union-attr]
+                raise ValueError("A list of optimizers under a GradScaler needs attach(..., scaler=scaler).")
+        self._has_looked_for_a_scaler = True
+
+
+def _has_only_new_gradients(optimizer: Any, before: list[Any]) -> bool:
+    pairs = [
+        (parameter.grad, old)
+        for parameter, old in zip(optimized(optimizer), before, strict=False)
+        if parameter.grad is not None
+    ]
+    return bool(pairs) and all(grad is not old for grad, old in pairs)
+
+
+class SavePoints:
+    """Right after an update, unless that would be half a round of several optimizers, or the loop goes by passes.
+
+    A row in mid-epoch cannot be told from an epoch's last. So its save waits, and is written before the next update.
+    """
+
+    def __init__(self, state: RunState, model: Any, run_pending: Callable[[], None], has_rounds: bool) -> None:
+        self._position = state.position
+        self._pending = state.pending
+        self._model = model
+        self._run_pending = run_pending
+        self._has_rounds = has_rounds
+        self._stepped: set[int] = set()  # the optimizers of the round in hand
+        self._buffers_at_the_row: list[Any] | None = None
+        self._row_at = -1  # the count of attempted updates
+
+    def keep_the_rows_buffers(self) -> None:
+        self._stepped = set()
+        self._buffers_at_the_row = None
+        self._row_at = self._position.attempts
+        if self._pending.has_pending:
+            self._buffers_at_the_row = [buffer.clone() for buffer in self._buffers()]
+
+    def before(self, optimizer: Any) -> None:
+        ends_a_round = id(optimizer) in self._stepped
+        if ends_a_round:
+            self._stepped = set()
+        at_the_row = self._buffers_at_the_row
+        self._buffers_at_the_row = None
+        if not self._pending.has_pending or self._position.passes:
+            return
+        if at_the_row is not None and self._position.reported and self._row_at == self._position.attempts:
+            self._position.row_added(mid_epoch=True)
+            self._run_pending_with(at_the_row)
+        elif ends_a_round:
+            self._run_pending()
+
+    def after(self, optimizer: Any) -> None:
+        if self._has_rounds:
+            self._stepped.add(id(optimizer))
+        elif self._pending.has_pending and not self._position.passes:
+            self._run_pending()
+
+    def _run_pending_with(self, values: list[Any]) -> None:
+        """A forward pass has moved the buffers since."""
+        if not values:
+            self._run_pending()
+            return
+        from hooklib.backend import weights
+
+        buffers = [buffer.data for buffer in self._buffers()]
+        with weights.preserved_values(buffers):
+            weights.assign(buffers, values)
+            self._run_pending()
+
+    def _buffers(self) -> list[Any]:
+        return list(self._model.buffers()) if is_module(self._model) else []

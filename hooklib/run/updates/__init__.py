@@ -1,1 +1,0 @@
-"""What happens around an optimizer step."""

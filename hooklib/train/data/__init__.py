@@ -1,1 +1,0 @@
-"""Getting batches: from the loader, split between ranks, and onto the device."""

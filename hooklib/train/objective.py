@@ -1,0 +1,142 @@
+"""From a batch to a loss: the forms that batches, models and loss functions may have."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hooklib.backend import devices, trees
+from hooklib.backend.wrappers import uses_cuda_graphs
+from hooklib.core.hooks import signatures
+
+_NOT_REPORTED = ("loss", "weight", "outputs", "targets")
+# Losses whose result shares its memory with nothing, and so can be kept without a copy. That of `mse_loss` cannot.
+_NEW_SCALARS = (nn.functional.cross_entropy, nn.functional.nll_loss, nn.CrossEntropyLoss, nn.NLLLoss)
+Extras = Mapping[str, Any]
+__tracebackhide__ = True
+
+
+class Objective:
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any] | None,
+        step_fn: Callable[..., Any] | None,
+        metric_functions: Iterable[Any],
+        model: nn.Module,
+        device: torch.device,
+    ) -> None:
+        if loss_fn is not None and step_fn is not None:
+            raise ValueError("step_fn replaces loss_fn. Give one of them.")
+        if isinstance(loss_fn, type):
+            raise TypeError(f"loss_fn must be a function or an instance. Call it: {loss_fn.__name__}().")
+        if loss_fn is not None:
+            signatures.expect(loss_fn, 2, "loss_fn", "f(outputs, targets)")
+        if step_fn is not None:
+            signatures.expect(step_fn, 2, "step_fn", "f(model, batch)")
+        self.loss_fn = loss_fn
+        self.step_fn = step_fn
+        self.gives_a_new_scalar = any(known is loss_fn or known is type(loss_fn) for known in _NEW_SCALARS)
+        self.modules = SideModules([loss_fn, step_fn, *metric_functions], model, device)
+        self.uses_cuda_graphs = uses_cuda_graphs(model, loss_fn, step_fn)
+
+    def forward(self, model: Any, batch: Any, inputs: Any) -> tuple[Any, Any]:
+        """The outputs, and with `step_fn` what it returned."""
+        if self.uses_cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        if self.step_fn is not None:
+            result = self.step_fn(model, batch)
+            return result.get("outputs", result.get("logits")) if isinstance(result, Mapping) else None, result
+        if inputs is not batch:
+            return model(inputs) if len(batch) == 2 else model(*inputs), None
+        if not isinstance(batch, Mapping):
+            raise TypeError(
+                f"A batch must be (*inputs, targets) or a mapping, not this {type(batch).__name__}. "
+                "For any other form, pass step_fn=lambda model, batch: loss."
+            )
+        return model(**inputs), None
+
+    def loss(self, outputs: Any, result: Any, batch: Any, targets: Any) -> tuple[Tensor, Extras | None]:
+        """The loss, and the mapping that it came in, if any."""
+        if self.loss_fn is not None:
+            result = self.loss_fn(outputs, batch if targets is None else targets)
+        elif self.step_fn is None:
+            result = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
+            if result is None:
+                raise TypeError("The model's output has no loss. Pass loss_fn, or put 'labels' in the batch.")
+        if isinstance(result, Tensor) and not result.ndim:
+            return result, None
+        extras = result if isinstance(result, Mapping) else None
+        loss = result if extras is None else extras.get("loss")
+        if not isinstance(loss, Tensor):
+            got = f"a mapping of {list(extras)}" if extras is not None else f"a {type(loss).__name__}"
+            raise TypeError(f"The loss must be a tensor, or a mapping with one under 'loss', not {got}.")
+        if loss.numel() != 1:
+            raise ValueError(
+                f"The loss must be a scalar, but has the shape {tuple(loss.shape)}. Reduce it with .mean()."
+            )
+        return loss.reshape(()), extras
+
+
+def reported(extras: Extras | None) -> dict[str, Any]:
+    """The further values that came with the loss."""
+    values = {name: value for name, value in (extras or {}).items() if name not in (*_NOT_REPORTED, "logits")}
+    for name, value in values.items():
+        if not (isinstance(value, int | float) or math.prod(getattr(value, "shape", (0,))) == 1):
+            raise TypeError(
+                f"{name!r} came with the loss, so it is reported, and must be one number. Reduce it or leave it out."
+            )
+    return values
+
+
+class SideModules:
+    """They go to the device. Those of their buffers that training changes, such as a running centre, are saved."""
+
+    def __init__(self, functions: Iterable[Any], model: nn.Module, device: torch.device) -> None:
+        modules = [module for function in functions for module in _behind(function)]
+        inside = set(model.modules())
+        devices.move_modules(modules, device, leaving=inside)
+        self._device = device
+        self._parts = {
+            f"{index}.{name}": part
+            for index, module in enumerate(modules)
+            for name, part in module.named_modules()
+            if part not in inside
+        }
+        self._at_first = {key: trees.fingerprint(buffer) for key, buffer in self._buffers().items()}
+
+    def state_dict(self) -> dict[tuple[str, str], Tensor]:
+        buffers = self._buffers().items()
+        return {key: buffer.detach() for key, buffer in buffers if trees.fingerprint(buffer) != self._at_first.get(key)}
+
+    def load_state_dict(self, state: Mapping[tuple[str, str], Tensor]) -> None:
+        for (part, name), value in state.items():
+            if part in self._parts and hasattr(self._parts[part], name):
+                setattr(self._parts[part], name, value.to(self._device))
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """A context after which their buffers are as they were."""
+        before = {key: buffer.clone() for key, buffer in self._buffers().items()}
+        try:
+            yield
+        finally:
+            self.load_state_dict(before)
+
+    def _buffers(self) -> dict[tuple[str, str], Tensor]:
+        parts = self._parts.items()
+        return {(key, name): buffer for key, part in parts for name, buffer in part.named_buffers(recurse=False)}
+
+
+def _behind(function: Any) -> list[nn.Module]:
+    """The module that it is, or is a method of, or that a `partial` has been given."""
+    if isinstance(function, functools.partial):
+        given = [function.func, *function.args, *function.keywords.values()]
+        return [module for argument in given for module in _behind(argument)]
+    owner = getattr(function, "__self__", function)
+    return [owner] if isinstance(owner, nn.Module) else []
