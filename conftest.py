@@ -12,7 +12,7 @@ import torch
 
 import hooklib as hl
 
-sys.path[:0] = [str(Path(__file__).parent / folder) for folder in ("tests", "tests/adapters")]
+sys.path[:0] = [str(Path(__file__).parent / folder) for folder in ("tests", "tests/adapters", "tests/laws")]
 os.environ.setdefault("MPLBACKEND", "agg")
 os.environ["KERAS_BACKEND"] = "torch"
 torch.set_num_threads(1)

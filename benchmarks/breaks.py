@@ -1,42 +1,55 @@
-"""Breaks random jobs, resumes them, and compares each with its unbroken run."""
+"""Breaks generated jobs, resumes them, and compares each with its unbroken run."""
 
 from __future__ import annotations
 
 import argparse
 import collections
 import concurrent.futures
+import functools
+import gc
+import logging
 import sys
 from pathlib import Path
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from broken_runs import compare
+sys.path[:0] = [str(Path(__file__).parents[1] / folder) for folder in ("tests", "tests/laws")]
+from breaking import WAYS, compare
+from parts import LOADERS
 
 
-def verdict(seed: int) -> str:
-    torch.set_num_threads(1)
+def verdicts(ways: tuple[str, ...], seed: int) -> list[str]:
     try:
-        comparison = compare(seed)
+        comparison = compare(seed, ways)
     except Exception as error:
         print(f"seed {seed} raised {error!r}", flush=True)
-        return "raised"
-    if comparison.verdict == "wrong":
-        print(f"{list(comparison.differences)} differ at {comparison.words}", flush=True)
-    return str(comparison.verdict)
+        return ["wrong"]
+    if comparison.verdict == "wrong" or comparison.losses:
+        print(f"{[*comparison.differences, *comparison.losses]} at {comparison.words}", flush=True)
+        return ["wrong"]
+    verdict = f"listed: {comparison.listed}" if comparison.verdict == "listed" else comparison.verdict
+    return [verdict] + ["killed"] * comparison.was_killed + ["killed in a write"] * comparison.left_a_torn_file
 
 
-def main() -> None:
+def count(seeds: range, ways: tuple[str, ...]) -> int:
+    """Returns how many were wrong."""
+    torch.set_num_threads(1)
+    logging.getLogger("hooklib").setLevel(logging.ERROR)
+    for name in ("Accelerate", "Fabric"):  # their imports are slow, and the workers inherit them
+        LOADERS[name](4, None)
+    gc.freeze()
+    with concurrent.futures.ProcessPoolExecutor() as pool:
+        results = pool.map(functools.partial(verdicts, ways), seeds, chunksize=5)
+        counts = collections.Counter(verdict for result in results for verdict in result)
+    print(f"Of {len(seeds)}: {counts.pop('exact', 0)} exact, {counts['wrong']} wrong")
+    for name in sorted(counts.keys() - {"wrong"}):
+        print(f"  {counts[name]} {name}")
+    return counts["wrong"]
+
+
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=5000)
     parser.add_argument("--first-seed", type=int, default=0)
     arguments = parser.parse_args()
-    seeds = range(arguments.first_seed, arguments.first_seed + arguments.jobs)
-    with concurrent.futures.ProcessPoolExecutor() as pool:
-        counts = collections.Counter(pool.map(verdict, seeds, chunksize=10))
-    print(f"{counts['exact']} exact, {counts['warned']} not exact with a warning, {counts['wrong']} wrong in silence")
-    sys.exit(f"{counts['raised']} raised" if counts["raised"] else bool(counts["wrong"]))
-
-
-if __name__ == "__main__":
-    main()
+    sys.exit(bool(count(range(arguments.first_seed, arguments.first_seed + arguments.jobs), WAYS)))

@@ -58,8 +58,13 @@ class Losses:
 
     def add(self, event: BatchCompleted) -> bool:
         """Returns whether it is time to read them."""
-        if event.loss is None:
-            raise ValueError(f"{event.access.host} gave no loss with BatchCompleted, so no spike can be seen.")
+        if event.loss is None and self._read_at is None and updates_of(event):
+            raise ValueError(
+                f"{event.access.host} gave no loss with BatchCompleted, so no spike can be seen. "
+                "In your own loop, go through the data with run.batches, and pass each loss through run.loss."
+            )
+        if event.loss is None:  # a pass that did not train
+            return False
         self.waiting.append(event.loss.detach().reshape(()).clone() if isinstance(event.loss, Tensor) else event.loss)
         if self._read_at is None:
             self._read_at = max(updates_of(event) - 1, 0)

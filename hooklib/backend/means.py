@@ -25,6 +25,15 @@ class RunningMean:
         # The sums of the weighted values that are finite and of their weights, then the same for the others.
         self._sums: Tensor | None = None
 
+    def add(self, value: Any, weight: Any) -> None:
+        self.values.append(value)
+        self.weights.append(weight)
+        if len(self.values) >= FOLD_AT:
+            self.fold()
+
+    def is_empty(self) -> bool:
+        return not self.values and self._sums is None
+
     def fold(self) -> None:
         if self.values:
             weights = self._stacked(self.weights)
@@ -86,7 +95,8 @@ def _mean(total: float, count: float, other_total: float, other_count: float) ->
 
 
 class Means(dict[str, RunningMean]):
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device | None) -> None:
+        device = device or torch.device("cpu")
         super().__init__(loss=RunningMean(device))
         self._device = device
 

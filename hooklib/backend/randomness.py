@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -82,6 +82,16 @@ def preserved_randomness(device: Any = None, seed: int | None = None) -> Iterato
         yield
     finally:
         restore(state, device)
+
+
+@contextmanager
+def preserved_states(generators: Iterable[Any]) -> Iterator[None]:
+    states = [(generator, state_of(generator)) for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            set_state(generator, state)
 
 
 def _listed(value: Any) -> Any:

@@ -60,7 +60,9 @@ class TrainingState:
 
     def mismatch(self, state: Mapping[str, Any], built: Mapping[str, int]) -> str | None:
         """Why this state cannot be loaded, if it cannot. `built` is how many groups each optimizer came with."""
-        if is_module(self.model) and "model" in state:
+        if is_module(self.model) and "model" not in state:
+            return "it has no weights, since its run was given no model"
+        if is_module(self.model):
             from hooklib.backend import weights
 
             if problem := weights.mismatch(self.model, _with_own(self.model, state)):
@@ -79,17 +81,14 @@ class TrainingState:
         return None
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if is_module(self.model) and "model" in state:
+        if is_module(self.model):
             from hooklib.backend import optimizers, weights
 
             for optimizer in filter(optimizers.is_schedule_free, self.optimizers.values()):
                 if "training_weights" in state:
                     optimizer.train()  # not all keep their mode in their state
-            weights.load(
-                self.model, {**state["model"], **state.get("training_weights", {})}, strict=not state.get("left_out")
-            )
-        elif is_module(self.model):
-            warn("The saved run was given no model, so the weights are not restored.")
+            live = {**state["model"], **state.get("live_weights", {}), **state.get("training_weights", {})}
+            weights.load(self.model, live, strict=not state.get("left_out"))
         for name, optimizer in self.optimizers.items():
             from hooklib.backend import optimizers
 

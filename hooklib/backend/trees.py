@@ -56,8 +56,8 @@ def fingerprint(tree: Any, is_leaf: IsLeaf = None) -> str:
         if torch and isinstance(leaf, torch.Tensor):
             digest.update(repr((path, leaf.shape)).encode())
             if type(leaf).__name__ != "DTensor" and leaf.layout == torch.strided and not leaf.is_nested:
-                raw = leaf.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
-                digest.update(ctypes.string_at(raw.data_ptr(), raw.nbytes))
+                raw = leaf.detach().cpu().resolve_conj().resolve_neg().contiguous()
+                digest.update((ctypes.c_char * raw.nbytes).from_address(raw.data_ptr()))
         elif hasattr(leaf, "tobytes"):
             digest.update(leaf.tobytes())
         else:

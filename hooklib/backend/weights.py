@@ -25,8 +25,12 @@ from hooklib.backend.wrappers import (
 
 
 def state(model: Any) -> dict[str, Any]:
-    """The model's state dict, as the model would give it if it were neither compiled nor wrapped."""
-    return {plain_name(name): value for name, value in bare_model(model).state_dict().items()}
+    """The model's state dict, as the model would give it if it were neither compiled nor wrapped.
+
+    What a lazy layer has yet to fill is left out.
+    """
+    entries = bare_model(model).state_dict().items()
+    return {plain_name(name): value for name, value in entries if not nn.parameter.is_lazy(value)}
 
 
 @define
@@ -79,7 +83,7 @@ def _keys_by_name(model: Any) -> dict[str, list[str]]:
     for key in entries.keys() - parameters.keys():
         unnamed.setdefault(identity_of(entries[key]), []).append(key)
     return {
-        name: [name] if name in entries else unnamed.get(identity_of(parameter), [name])
+        name: [name] if name in entries or not unnamed else unnamed.get(identity_of(parameter), [name])
         for name, parameter in parameters.items()
     }
 
@@ -103,6 +107,11 @@ def copy_weights(
     originals = {identity_of(value): value for value in wanted.values()}
     copies = {key: copy_of(value) for key, value in originals.items()}
     return {name: copies[identity_of(value)] for name, value in wanted.items()}
+
+
+def trained_bytes(model: Any) -> int:
+    filled = [parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)]
+    return sum(parameter.numel() * parameter.element_size() for parameter in filled if parameter.requires_grad)
 
 
 def copy_of(value: Any) -> Any:
@@ -139,8 +148,8 @@ def _loads_in_its_own_way(module: nn.Module) -> bool:
 
 
 def _difference(model: Any, weights: Mapping[str, Any]) -> str | None:
-    present = state(model)
-    if missing := [name for name in present if name not in weights]:
+    present = {plain_name(name): value for name, value in bare_model(model).state_dict().items()}
+    if missing := [name for name, value in present.items() if name not in weights and not nn.parameter.is_lazy(value)]:
         return f"it lacks {', '.join(missing[:3])}"
     if surplus := [name for name in weights if name not in present]:
         return f"the model has no {', '.join(surplus[:3])}"
@@ -157,7 +166,7 @@ def set_weights(model: Any, weights: Mapping[str, Any], *, leaving: Collection[s
     `ValueError`, and loads none.
     """
     present = bare_model(model).state_dict()
-    if missing := [name for name in map(plain_name, present) if name not in weights and name not in leaving]:
+    if missing := [name for name in state(model) if name not in weights and name not in leaving]:
         raise ValueError(f"The model has gained {', '.join(missing[:3])} since these weights were copied.")
     for name, parameter in named_parameters(model).items():
         if name in weights and not nn.parameter.is_lazy(parameter) and parameter.shape != weights[name].shape:
@@ -172,6 +181,9 @@ def load(model: Any, weights: Mapping[str, Any], strict: bool = True) -> None:
     names = {plain_name(name): name for name in present}
     fitted: Any = OrderedDict((names.get(name, name), value) for name, value in weights.items())
     fitted.update({name: sharded_like(present[name], value) for name, value in fitted.items() if name in present})
+    fitted.update(
+        {name: value for name, value in present.items() if nn.parameter.is_lazy(value) and name not in fitted}
+    )
     fitted._metadata = getattr(present, "_metadata", None)
     bare_model(model).load_state_dict(fitted, **({} if strict else {"strict": False}))
 

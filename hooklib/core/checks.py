@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+import os
+import re
 import sys
 from collections.abc import Callable, Collection
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 from hooklib.core.errors import suggest
@@ -40,6 +43,15 @@ def number(name: str, value: Any, interval: str = "[0, inf)") -> float:
 def choice(name: str, value: Any, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} cannot be {value!r}. {suggest(value, choices, 'Choose from')}")
+
+
+def local_path(name: str, value: str | os.PathLike[str]) -> Path:
+    """`value` as a path. A URL is refused, also once `Path` has made `s3:/bucket` of it."""
+    if scheme := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+)::?/", os.fspath(value)):
+        raise ValueError(
+            f"{name} must be a local path, not a URL ({scheme[1]}://...). Mount the store, or copy from it."
+        )
+    return Path(value).expanduser()
 
 
 def function(name: str, value: Any) -> None:

@@ -31,6 +31,10 @@ class CheckpointError(OSError, ValueError):
     """A checkpoint could not be written or read, or does not fit this run."""
 
 
+class NoBatchesError(ValueError):
+    """The data is empty."""
+
+
 def warn(message: str) -> None:
     """Warn, pointing at the nearest line outside hooklib."""
     frame = sys._getframe()

@@ -270,7 +270,7 @@ class RunCompleted(TrainingEvent):
 
     Args:
         completion_reason: "normal_completion", "stopped" by a hook, "interrupted" or "failed".
-        left_early: Whether it is interrupted because your own loop has left `run.epochs`, as with `break`.
+        left_early: Whether it is interrupted because your own loop was left, as with `break`. `restore_best` acts then.
     """
 
     completion_reason: CompletionReason = "normal_completion"

@@ -62,7 +62,7 @@ class _Keeper(Watcher):
                 self._model = event.model
                 self._optimizers = event.optimizers
                 self._frozen = event.access.frozen
-                is_at_hand = moment == (event.epoch, event.step)
+                is_at_hand = moment == _moment(event)
                 self._best = validated if validated and is_at_hand else _scored_weights(event)
         return reached
 
@@ -77,7 +77,7 @@ class _Keeper(Watcher):
     @on(WeightsValidated)
     def _keep_until_their_value_comes(self, event: WeightsValidated) -> None:
         if self.restore_best and event.model is not None and not event.access.averaged_weights:
-            self._validated = ((event.epoch, event.step), _scored_weights(event))
+            self._validated = (_moment(event), _scored_weights(event))
 
     @priority(-1)
     @on(RunCompleted)
@@ -86,12 +86,11 @@ class _Keeper(Watcher):
         name = self.base_hook_name
         if not self.restore_best or self._model is None:
             return
-        if event.completion_reason not in _ORDERLY:
-            if event.left_early and self._best is not None:
-                warn(f"The loop was left early, so {name} has not restored the best weights. Call its .restore().")
-        elif self._best is not None:
+        if event.completion_reason not in _ORDERLY and not event.left_early:
+            return
+        if self._best is not None:
             self._restore_if_they_fit(self._best.model)
-        elif event.epoch:
+        elif event.epoch and not event.left_early:
             warn(f"{name} saw no finite {self.monitor.metric_name}: the last weights stay.")
 
     def _restore_if_they_fit(self, weights: Mapping[str, Any]) -> None:
@@ -133,6 +132,11 @@ class _Keeper(Watcher):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._best = _stored(vars(self).pop("_weights", None), vars(self).pop("_outside", {}))
+
+
+def _moment(event: TrainingEvent) -> tuple[int, int]:
+    """A validation before the first epoch may be reported in it."""
+    return max(event.epoch, 1), event.step
 
 
 def _stored(model: dict[str, Any] | None, outside: Mapping[int, Any]) -> tensors.WeightsCopy | None:

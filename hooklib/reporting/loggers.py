@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import csv
+import io
 import itertools
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from hooklib.core import checks
@@ -37,19 +38,16 @@ class CSVLogger(Reporter):
     _columns: dict[str, None]
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = checks.local_path("CSVLogger's path", path)
         self.parameters = {"path": str(path)}
         self.reset()
 
     def _report(self, row: dict[str, Any], event: TrainingEvent) -> None:
-        if not self._rows:
-            self._make_way()
-        self._rows.append(row)
         if self._columns and self._columns.keys() >= row.keys() and self.path.exists():
-            with open(self.path, "a", encoding="utf-8", newline="") as file:
-                file.write(writing.as_csv([row], list(self._columns), header=False))
+            writing.append_to_file(self.path, writing.as_csv([row], list(self._columns), header=False))
         else:
-            self._rewrite()
+            self._rewrite([*self._rows, row])
+        self._rows.append(row)
 
     @on(ModelReady)
     def _check_path(self, event: ModelReady) -> None:
@@ -62,7 +60,7 @@ class CSVLogger(Reporter):
     @on(RunCompleted)
     def _catch_up(self, event: RunCompleted) -> None:
         if self._rows and not self._columns and self._should_write(event):
-            self._rewrite()
+            self._rewrite(self._rows)
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": list(self._rows)}
@@ -75,15 +73,33 @@ class CSVLogger(Reporter):
         self._rows = []
         self._columns = {}  # of the file, once it is known to hold just these rows
 
-    def _rewrite(self) -> None:
-        self._columns = dict.fromkeys(views.columns(self._rows))
-        writing.replace_file(self.path, writing.as_csv(self._rows, list(self._columns)))
+    def _rewrite(self, rows: list[dict[str, Any]]) -> None:
+        if not self._columns:
+            self._make_way()
+        columns = views.columns(rows)
+        writing.replace_file(self.path, writing.as_csv(rows, columns))
+        self._columns = dict.fromkeys(columns)
+
+    def _is_this_runs(self) -> bool:
+        """Whether the file and the resumed run agree, as far as both go. A torn last one is ignored."""
+        text = self.path.read_text(encoding="utf-8", errors="replace")
+        theirs = _cells(text[: text.rfind("\n") + 1])
+        ours = _cells(writing.as_csv(self._rows, views.columns(self._rows)))
+        return bool(theirs and ours) and all(a == b for a, b in zip(theirs, ours, strict=False))
 
     def _make_way(self) -> None:
-        if self.path.exists() and self.path.stat().st_size:
+        if self.path.exists() and self.path.stat().st_size and not (self._rows and self._is_this_runs()):
             numbered = (self.path.with_stem(f"{self.path.stem}.{number}") for number in itertools.count(1))
             kept = self.path.rename(next(path for path in numbered if not path.exists()))
             warn(f"{self.path} was there already, and is kept as {kept.name}.")
+
+
+def _cells(text: str) -> list[dict[str, str]]:
+    """Each row's filled cells by column. What is no CSV has no rows."""
+    try:
+        return [{name: cell for name, cell in row.items() if cell} for row in csv.DictReader(io.StringIO(text))]
+    except csv.Error:
+        return []
 
 
 class TensorBoardLogger(Reporter):
@@ -100,7 +116,7 @@ class TensorBoardLogger(Reporter):
 
     def __init__(self, log_dir: str | os.PathLike[str]) -> None:
         require("tensorboard", "tensorboard", "TensorBoardLogger")
-        self.log_dir = Path(log_dir).expanduser()
+        self.log_dir = checks.local_path("TensorBoardLogger's log_dir", log_dir)
         self.parameters = {"log_dir": str(log_dir)}
         self.reset()
 

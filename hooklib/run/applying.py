@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from hooklib.core import events as e
 from hooklib.core.directives import ACTIONS, TrainingDirective, actions
 from hooklib.core.dispatch.calling import HookDirective, Route, merged
+from hooklib.core.dispatch.table import Routes
 from hooklib.core.errors import warn
-from hooklib.core.events import EVENTS, STEP_EVENTS, TrainingEvent
+from hooklib.core.events import EVENTS, STEP_EVENTS, RunResumed, TrainingEvent
 from hooklib.core.hooks.state import gate_states, load_gate_states
 from hooklib.core.text.reprs import show_call
 from hooklib.run.host import Host, OwnHost, check_action, only_journals
 from hooklib.run.optimizers import Optimizers
 from hooklib.run.state import RunState
+from hooklib.schedules import stored
 
 _ENDS_THE_FIT = {"save_tags", "save_best", "stop_after_step"}
 __tracebackhide__ = True
@@ -48,6 +50,22 @@ def apply(
     reasons = [directive.reason or f"stopped by {handler.name}" for handler, directive in stops]
     if reasons:
         state.stop("; ".join(dict.fromkeys(reasons)))
+
+
+def can_rebuild_a_schedule(routes: Routes) -> bool:
+    """Whether a hook may bring back, at `RunResumed`, a schedule that is code. Averages listen for other reasons."""
+    averages = {handler.name for handler in routes.handlers if handler.routing.rolls_back}
+    return any(handler.name not in averages for handler in routes[RunResumed])
+
+
+def check_can_be_saved(hook: str, directive: TrainingDirective, routes: Routes) -> None:
+    """For a run with a folder."""
+    if directive.schedule is None or "type" in stored.dump(directive.schedule) or can_rebuild_a_schedule(routes):
+        return
+    raise ValueError(
+        f"{hook} replaces the schedule by code, which no checkpoint can hold. Build it from hooklib.schedules, "
+        "or return it from a subclass of ChangeSchedulerOnPlateauCallback, which a resumed run asks again."
+    )
 
 
 def _where_to(hook: str, directive: TrainingDirective, state: RunState, host: Host) -> str:

@@ -10,16 +10,16 @@ from attrs import evolve
 
 from hooklib.backend.ranks import Ranks, current_ranks
 from hooklib.backend.wrappers import each_optimizer, has_fsdp1, is_a, shells
+from hooklib.core import checks
 from hooklib.core import events as e
-from hooklib.core.directives import actions_on
 from hooklib.core.hooks.hook import HookLike
 from hooklib.core.metrics import ExpectedMetrics
-from hooklib.run.host import NO_FOLDER, OwnHost, without
+from hooklib.run.host import NO_FOLDER, without
 from hooklib.run.lifecycle import Lifecycle
+from hooklib.run.loop_events import host_of_a_loop
 from hooklib.run.optimizers import Optimizers
 from hooklib.run.run import Run
-
-_EMITTABLE = (*e.PASS_EVENTS, e.BatchCompleted, e.ValidationCompleted)
+from hooklib.run.saving.autosave import checked_interval
 
 
 def attach(
@@ -40,6 +40,8 @@ def attach(
     state: Mapping[str, Any] | None = None,
     save_frozen: bool = True,
     save_in_background: bool = False,
+    clip_norm: float | None = None,
+    autosave: float | None = 600.0,
 ) -> Run:
     """Start a run of hooks in your own loop.
 
@@ -53,7 +55,7 @@ def attach(
         schedule_unit: Whether a pure schedule moves with each "epoch" or each "step".
         scaler: Your `GradScaler`, if you use one.
         metric_names: The metrics that the first report lacks, so that hooks may watch them.
-        emits: The events that you will send with `run.emit`.
+        emits: The events that you will send yourself, with `run.emit`.
         checkpoint_dir: The folder for checkpoints. The run then also saves at its end, and on a signal.
         keep_last: How many checkpoints of each tag to keep. None keeps all.
         resume: True for the newest good checkpoint in `checkpoint_dir`, if there is one, or the path of one.
@@ -61,9 +63,12 @@ def attach(
         writes_lr: Whether your loop sets `group["lr"]` itself. It then always finds its own value there, and
             cuts are put in for the length of each update only.
         state: Your loop's own state by name, which checkpoints keep and restore in place: objects with a
-            `state_dict`, generators of torch, NumPy or Python, and dicts.
+            `state_dict`, generators of torch, NumPy or Python, tensors, arrays, dicts, lists, deques and sets.
         save_frozen: If false, checkpoints leave out the parameters that have never changed.
         save_in_background: Whether a save is written while the loop goes on. It costs a copy in host memory.
+        clip_norm: The norm to clip each update's gradients to.
+        autosave: With a folder, the run saves by itself once it has trained for so many seconds without a
+            checkpoint that it can resume from. It keeps one such file. None turns that off.
 
     >>> optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=0.1)
     >>> run = attach([hl.ReduceLROnPlateau(factor=0.5)], optimizer=optimizer)
@@ -75,7 +80,7 @@ def attach(
     """
     emitted: tuple[Any, ...] = (emits,) if isinstance(emits, type) else tuple(emits)
     names = (metric_names,) if isinstance(metric_names, str) else tuple(metric_names or ())
-    host = _own_loop(emitted)
+    host = host_of_a_loop(emitted)
     optimizers = Optimizers(optimizer, scheduler, schedule_unit, hosted=True, writes_lr=writes_lr)
     ranks = current_ranks() if distributed else Ranks()
     scaler = scaler or getattr(next(iter(each_optimizer(optimizer)), None), "scaler", None)  # Accelerate keeps it there
@@ -87,6 +92,10 @@ def attach(
         is_a(shell, "DistributedDataParallel") and shell.process_group.size() > 1 for shell in shells(model)
     ):
         host = evolve(host, has_unseen_replicas=True)
+    if clip_norm is not None:
+        checks.number("clip_norm", clip_norm, "(0, inf]")
+        if why := optimizers.why_updates_are_unseen() or host.lacks.get("gradient_clip_norm"):
+            raise ValueError(f"clip_norm cannot be carried out in your loop: {why}.")
     if checkpoint_dir is None:
         host = without(host, NO_FOLDER)
         saver = None
@@ -104,31 +113,9 @@ def attach(
         saver=saver,
         user_state=state,
         save_frozen=save_frozen,
+        autosave=checked_interval(autosave, saver is not None),
     )
     run.expect(ExpectedMetrics(names))
-    try:
-        if saver or resume:
-            run.open_and_resume(resume)
-        run.begin(hook_steps=True, saves_at_steps=True)
-        if saver:
-            run.check_can_save()
-        run.run_pending()
-    except BaseException as error:
-        run.finish(error=error)
-        raise
-    return Run(run, emitted)
-
-
-def _own_loop(emits: tuple[type[e.TrainingEvent], ...]) -> OwnHost:
-    for kind in emits:
-        if not (isinstance(kind, type) and issubclass(kind, e.TrainingEvent)):
-            raise TypeError(f"emits lists event classes, such as hooklib.LossComputed, not {kind!r}.")
-        if kind in (*e.EVENTS, *e.BY_NAME_ONLY) and kind not in _EMITTABLE:
-            raise ValueError(f"The run sends {kind.__name__} itself. Leave it out of emits.")
-    return OwnHost(
-        "your loop",
-        sends=(*e.OPTIMIZER_EVENTS, *e.CHECKPOINT_EVENTS, "validation", *emits),
-        steers_batches=dict.fromkeys(actions_on("batches"), emits) | {"end_epoch": (e.EpochStarted, *emits)},
-        lacks=dict.fromkeys(["batch", "wrap_step"], "only Trainer runs the batches itself"),
-        advice="declare it with attach(..., emits=[EVENT]), and send it with run.emit",
-    )
+    attached = Run(run, emitted)
+    attached._loop.start(resume, clip_norm)
+    return attached

@@ -1,8 +1,9 @@
-"""`Course`: the one loop under `Trainer`, `run.epochs` and `run.steps`."""
+"""`Course`: the one loop under `Trainer`, `run.epochs`, `run.steps` and `run.batches`."""
 
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -30,9 +31,14 @@ class Course:
     """
 
     def __init__(
-        self, run: Lifecycle, max_epochs: int | None = None, max_steps: int | None = None, max_passes: int | None = None
+        self,
+        run: Lifecycle,
+        signals: Signals,
+        max_epochs: int | None = None,
+        max_steps: int | None = None,
+        max_passes: int | None = None,
     ) -> None:
-        self.signals = Signals(run.ranks)
+        self.signals = signals
         self.cut_short = False  # whether a limit has ended the epoch in hand before its data did
         self._run = run
         self._position = run.position
@@ -70,6 +76,8 @@ class Course:
             after_each()
             run.run_pending()
             self.signals.check()
+            if not self.is_over():  # or else the last checkpoint follows
+                run.save_if_due()
             idle_epochs = 0 if position.epoch_has_update else idle_epochs + 1
             if idle_epochs == _MAX_IDLE_EPOCHS and self._goes_by_steps:
                 raise ValueError(
@@ -97,29 +105,30 @@ class Course:
         pending = run.pending
         history = run.history
         signals = self.signals
+        autosave = run.checkpoints.autosave
         next_pause: float | None = 0
         if not is_used_up and not gradients_wait():
             next_pause = self._pause(add_due_row)
         if next_pause is None:
             return
-        for count, item in enumerate(items, start=self._passes_done() + 1):
+        for item in items:
             yield item
             is_due = position.step >= next_pause or pending.needs_pause or history.stop_reason or signals.needs_polling
-            if not is_due or gradients_wait():
+            if not (is_due or time.monotonic() >= autosave.not_before) or gradients_wait():
                 continue
             if not run.is_running:
                 return
             if signals.needs_polling:
-                signals.poll(count)
+                signals.poll()
             if not item[1] and (next_pause := self._pause(add_due_row)) is None:
                 return
-        self.cut_short = self._passes_done() >= self._max_passes and not run.stopped
+        self.cut_short = (self._position.passes or 0) >= self._max_passes and not run.stopped
 
     @contextmanager
-    def to_the_end(self) -> Iterator[None]:
+    def to_the_end(self, left_early: bool = False) -> Iterator[None]:
         """Finish the run after the block, in the way that the block ended."""
         try:
-            with self._run.finishing():
+            with self._run.finishing(left_early):
                 try:
                     yield
                 except Signalled as signalled:
@@ -127,14 +136,15 @@ class Course:
         finally:
             self.signals.restore()
 
-    def interrupt(self, signalled: Signalled) -> NoReturn:
+    def interrupt(self, signalled: Signalled, marked: bool = False) -> NoReturn:
         """Save, clean up, and raise what the signal stands for."""
         run = self._run
         try:
-            run.run_pending()
-            run.save_last()
+            run.run_pending(marked)
+            run.save_last(marked)
         finally:
             run.finish(error=signalled.outcome())
+            self.signals.restore()
         raise signalled.outcome() from None  # kept in a variable, it would form a cycle with its traceback
 
     def _pause(self, add_due_row: Callable[[], float]) -> float | None:
@@ -145,6 +155,7 @@ class Course:
         if not self._must_leave():  # and the saves wait for that row's hooks
             self._run.run_pending()
         if not self._must_leave():
+            self._run.save_if_due(may_skip=True)
             return min(next_row, self._max_steps)
         self.cut_short = not self._hooks_end_the_epoch()
         return None
@@ -156,9 +167,4 @@ class Course:
         return self._run.stopped or self._run.pending.end_epoch
 
     def _is_at_a_limit(self) -> bool:
-        return self._position.step >= self._max_steps or self._passes_done() >= self._max_passes
-
-    def _passes_done(self) -> int:
-        """Over all epochs."""
-        position = self._position
-        return position.passes.done if position.passes else position.global_batch_step
+        return self._position.step >= self._max_steps or (self._position.passes or 0) >= self._max_passes

@@ -12,7 +12,7 @@ from hooklib.core.dispatch.handler import Handler
 from hooklib.core.dispatch.table import Routes
 from hooklib.core.errors import warn
 from hooklib.core.events import EpochStarted, ModelReady
-from hooklib.run.state import RunState
+from hooklib.run.state import Position, RunState
 
 _LONG_STREAK = 100
 
@@ -98,3 +98,40 @@ def _problem(handler: Handler) -> tuple[str, str] | None:
     if handler.routing.counts_epochs:
         return "counts epochs", "Gate a hook with after(step=...) or call_every(n, unit='step') instead."
     return None
+
+
+class RepeatedEpoch:
+    """A plain loop that is resumed inside an epoch starts that again, unless it skips the batches that are done.
+
+    Which it does shows in the number of updates that the epoch comes to, beside that of another.
+    """
+
+    def __init__(self, position: Position) -> None:
+        self._position = position
+        self._epoch = position.epoch
+        self._done = position.step - position.epoch_began_at
+        self._usual = position.epoch_began_at / (position.epoch - 1) if position.epoch > 1 else None
+        self._length: int | None = None
+        self._is_decided = False
+
+    def after_epoch(self) -> None:
+        length = self._position.step - self._position.epoch_began_at
+        if self._length is None:
+            self._length = length
+        elif self._usual is None:
+            self._usual = length
+        if self._usual is not None:
+            self._decide(is_repeated=abs(self._length - self._usual) >= self._done / 2)
+
+    def at_the_end(self) -> None:
+        """With no other epoch to go by, only too few updates prove that it has skipped."""
+        if self._length is not None:
+            self._decide(is_repeated=self._length >= 2 * self._done)
+
+    def _decide(self, is_repeated: bool) -> None:
+        if is_repeated and not self._is_decided:
+            warn(
+                f"The run was saved inside epoch {self._epoch}, which starts again from its first batch unless your "
+                "loop skips those that are done, so the resume is not exact. Go through the data with run.batches."
+            )
+        self._is_decided = True

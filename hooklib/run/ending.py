@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from hooklib.core.directives import TrainingDirective
 from hooklib.core.dispatch.calling import HookDirective, Route, dispatch, make_final_calls
+from hooklib.core.errors import warn
 from hooklib.core.events import CompletionReason, EpochCompleted, RunCompleted
+from hooklib.run.saving.checkpoints import Checkpoints
 from hooklib.run.sender import Sender
 
 __tracebackhide__ = True
@@ -26,29 +28,49 @@ def call_periodic_hooks(sender: Sender, epoch: int) -> None:
         _agree_and_carry_out(sender, route, saves, EpochCompleted)
 
 
-class CleanUp:
-    """Sends `RunCompleted` so that every hook gets it, even if another raises."""
+def complete(
+    sender: Sender,
+    checkpoints: Checkpoints,
+    has_its_hooks: bool,
+    reason: CompletionReason | None,
+    error: BaseException | None,
+    left_early: bool,
+) -> None:
+    """Every hook gets to clean up, even if another raises, and then the contexts unwind."""
+    is_orderly = reason is None and error is None
+    route = sender.wants[RunCompleted] if has_its_hooks else ()  # those that were taken serve their new run
+    reason = reason or _reason(error, left_early, sender.access.history.stop_reason)
+    directives: list[HookDirective] = []
+    failures: list[Exception] = []
+    try:
+        try:
+            sender.close_scope("epoch", error)
+        finally:
+            event = RunCompleted(sender.access, sender.identity(), completion_reason=reason, left_early=left_early)
+            for handler in route:
+                try:
+                    event = dispatch((handler,), event, directives)
+                except Exception as failure:
+                    failures.append(failure)
+        if is_orderly:
+            if route:
+                _agree_and_carry_out(sender, route, directives, RunCompleted)
+            checkpoints.save_requested()
+            checkpoints.finish_writing(wait=True)
+    finally:
+        sender.close_scope("run", error)
+    for other in failures if error else failures[1:]:
+        warn(f"While cleaning up, {other!r} was raised {other.__notes__[-1]}.")
+    if failures and not error:
+        raise failures.pop(0)  # held here, it would form a cycle with its traceback, and keep the model alive
 
-    def __init__(self, sender: Sender, route: Route) -> None:
-        self.failures: list[Exception] = []
-        self._sender = sender
-        self._route = route
-        self._directives: list[HookDirective] = []
 
-    def send(self, reason: CompletionReason, left_early: bool) -> None:
-        event = RunCompleted(
-            self._sender.access, self._sender.identity(), completion_reason=reason, left_early=left_early
-        )
-        for handler in self._route:
-            try:
-                event = dispatch((handler,), event, self._directives)
-            except Exception as failure:
-                self.failures.append(failure)
-
-    def carry_out(self) -> None:
-        """Only after an orderly end, at which all ranks are sure to be."""
-        if self._route:
-            _agree_and_carry_out(self._sender, self._route, self._directives, RunCompleted)
+def _reason(error: BaseException | None, left_early: bool, stop_reason: str | None) -> CompletionReason:
+    if isinstance(error, Exception):
+        return "failed"
+    if error or left_early:
+        return "interrupted"
+    return "normal_completion" if stop_reason is None else "stopped"
 
 
 def _agree_and_carry_out(sender: Sender, route: Route, directives: list[HookDirective], kind: type) -> None:

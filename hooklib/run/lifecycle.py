@@ -17,36 +17,40 @@ from hooklib.backend.models import Captures, ParameterCatalog
 from hooklib.backend.randomness import preserved_randomness
 from hooklib.backend.ranks import Ranks
 from hooklib.backend.replicas import Replicas
-from hooklib.backend.wrappers import device_of, has_fsdp1, is_a, is_module
+from hooklib.backend.wrappers import device_of, is_module
 from hooklib.core.access import TrainingAccess
-from hooklib.core.errors import warn
 from hooklib.core.events import (
     CompletionReason,
     EpochCompleted,
     EpochStarted,
     MetricsReported,
-    RunCompleted,
     WeightsNeeded,
 )
-from hooklib.core.hooks.hook import HookLike, TrainerHook
+from hooklib.core.hooks.handlers import contents
+from hooklib.core.hooks.hook import DirectiveHook, HookLike, TrainerHook
+from hooklib.core.hooks.state import state_of
 from hooklib.core.metrics import ExpectedMetrics
 from hooklib.run import ending
+from hooklib.run.applying import check_can_be_saved
 from hooklib.run.diagnostics import EpochWatch
 from hooklib.run.host import Host
 from hooklib.run.optimizers import Optimizers
 from hooklib.run.rates import Rates
 from hooklib.run.roster import RunHooks, Status
 from hooklib.run.rows import Rows
+from hooklib.run.saving import refusals
 from hooklib.run.saving.best import BestSaves
 from hooklib.run.saving.checkpoints import Checkpoints, Resume, Saver
-from hooklib.run.saving.snapshot import RunSerializer, Snapshot
+from hooklib.run.saving.migration import upgraded
+from hooklib.run.saving.snapshot import RunSerializer
 from hooklib.run.saving.user_state import UserState
 from hooklib.run.sender import Sender
 from hooklib.run.state import Phase, RunState
-from hooklib.run.step_hooks import JointUpdate, SavePoints, StepHooks
+from hooklib.run.step_hooks import JointUpdate, Listener, StepHooks
 from hooklib.run.updates import Updates
 
 _LIVE: WeakKeyDictionary[Any, ref[Lifecycle]] = WeakKeyDictionary()  # by optimizer
+_LONGEST_WAIT = 1000  # updates
 __tracebackhide__ = True
 
 
@@ -68,11 +72,12 @@ class Lifecycle:
         saver: Saver | None = None,
         user_state: Mapping[str, Any] | None = None,
         save_frozen: bool = True,
+        autosave: float | None = None,
         profile: bool = False,
         defaults: Iterable[TrainerHook] = (),
     ) -> None:
         if saver and saver.has_folder:
-            _refuse_what_cannot_be_saved(model, optimizers, ranks)
+            refusals.check_sharding(model, optimizers, ranks)
         self.optimizers = optimizers
         self.ranks = ranks
         self.model = model
@@ -105,8 +110,9 @@ class Lifecycle:
         kept = (UserState(user_state), best_saves, save_frozen)
         self.serializer = RunSerializer(self.state, self.sender, optimizers, ranks, model, *kept)
         self.rollbacks = self.serializer.rollbacks
-        self.checkpoints = Checkpoints(saver, self.state, self.sender, self.serializer)
-        self._save_points: SavePoints | None = None
+        self.checkpoints = Checkpoints(saver, self.state, self.sender, self.serializer, ranks, autosave)
+        self.sender.has_folder = saver.has_folder
+        self._autosave_due_at: int | None = None  # the count of attempted updates since which it has waited
         self._needed_at = -1  # the count of attempted updates at the last validation
         self._step_hooks: list[StepHooks] = []
 
@@ -148,47 +154,58 @@ class Lifecycle:
             self.optimizers.record_given_groups()
         self.hooks.claim()
 
-    def open_and_resume(self, resume: Resume) -> Snapshot | None:
+    def open_and_resume(self, resume: Resume) -> Mapping[str, Any] | None:
         """Lock the run's folder and load the checkpoint that `resume` asks for, which is returned."""
-        from hooklib.run.saving import resuming  # which needs torch
+        from hooklib.run.saving.saver import FolderSaver, open_and_read  # which needs torch
 
         saver = self.checkpoints.saver
         if resume is True and not saver.has_folder:
             raise ValueError("resume=True needs a checkpoint_dir to look in. Pass one, or give resume a path.")
         self.claim()
-        found = resuming.open_and_read(saver, resume, self.state.id, self.model, self.ranks)
-        if found is None:
-            self.state.adopt_id(self.ranks.on_first(lambda: self.state.id))
-            return None
-        path, checkpoint = found
-        is_finite = resuming.is_finite(checkpoint, self.model, self.ranks)
-        self.load(checkpoint, str(path))
-        if resuming.is_the_newest(saver, path):
-            self.checkpoints.mark_as_saved()
-        if not is_finite:
-            warn(f"The weights in {path} are not finite. The last finite ones are kept too: give resume their path.")
-        return checkpoint
+        choice, checkpoint = open_and_read(saver, resume, self.state.id, self.model, self.ranks)
+        loaded = None if checkpoint is None else self.load(checkpoint, str(choice.path))
+        self.state.adopt_id(choice.run_id)
+        if isinstance(saver, FolderSaver):
+            if (choice.path or choice.passed_over) and saver.start_from(choice, checkpoint):
+                self.checkpoints.mark_as_saved()
+            saver.check_room()
+        return loaded
 
-    def load(self, snapshot: Mapping[str, Any], subject: str = "This state") -> None:
-        """One that does not fit is refused, and changes nothing."""
+    def load(self, snapshot: Mapping[str, Any], subject: str = "This state") -> Mapping[str, Any]:
+        """Returns the snapshot in today's format. One that does not fit is refused, and changes nothing."""
         self.serializer.check(snapshot, subject)
         self.claim()
+        snapshot = upgraded(snapshot)
         self.serializer.load(snapshot, subject)
         self.rows.forget()
-        self.checkpoints.clean_up_after_load()
+        self.checkpoints.start_from(snapshot)
         if self.is_running:
             self.optimizers.warn_of_other_rates()
+        return snapshot
 
-    def begin(self, *, hook_steps: bool = False, saves_at_steps: bool = False, **access: Any) -> None:
-        """Start, or go on. With `hook_steps`, the optimizers' own `step` drives the updates, and may also save."""
+    def begin(self, *, hook_steps: bool = False, **access: Any) -> None:
+        """Start, or go on. With `hook_steps`, the optimizers' own `step` drives the updates."""
         self.claim()
         self.sender.update_access(**access)
         if hook_steps:
-            self._hook_steps(saves_at_steps)
+            self.hook_steps()
         self.state.clock.start()
         self.hooks.open()
         self.sender.access.frozen.begin()  # after the hooks that freeze
         self.optimizers.warn_of_other_rates()
+
+    def hook_steps(self, listener: Listener | None = None, clip_norm: float | None = None) -> None:
+        """Have the optimizers' own `step` drive the updates."""
+        optimizers = self.optimizers
+        scaler = self.access.scaler
+        if optimizers.are_joint and (why := optimizers.why_updates_are_unseen()):
+            raise ValueError(f"These optimizers cannot make one update: {why}.")
+        for members in [list(optimizers)] if optimizers.are_joint else [[rates] for rates in optimizers]:
+            updates = self.updates(members, clip_norm)
+            joint = JointUpdate(updates, scaler) if len(members) > 1 else None
+            shared = (optimizers, updates, self.state, self.hooks.owners, scaler, self._start_with_a_step)
+            hooked = [rates for rates in members if rates.sees_updates]
+            self._step_hooks += [StepHooks(rates, *shared, listener, joint) for rates in hooked]
 
     def finish_events(self) -> None:
         """Deliver what an error between two updates has cut off. An epoch's start and end come again by themselves."""
@@ -251,10 +268,10 @@ class Lifecycle:
             else:
                 self._leave_epoch()
 
-    def block_steps(self) -> None:
-        """Make whatever steps a host still takes do nothing."""
+    def block_steps(self, blocked: bool = True) -> None:
+        """Make whatever steps the loop takes do nothing."""
         for hooks in self._step_hooks:
-            hooks.block()
+            hooks.block(blocked)
 
     # Rows
 
@@ -281,8 +298,6 @@ class Lifecycle:
         if self.wants.measured_names and len(self.state.metrics) > known and self.hooks.metrics_are_known:
             self.hooks.check_metrics()  # only now are the keys of a measure's mapping known
         self.hooks.check_metrics_of_latecomers()
-        if self._save_points:
-            self._save_points.keep_the_rows_buffers()
         if mid_epoch:
             self.epoch_watch.warn_if_overdue()
         if is_first_full_row:
@@ -303,25 +318,39 @@ class Lifecycle:
 
     # Between updates
 
-    def run_pending(self) -> None:
-        """A point between updates, at which every hook has run."""
+    def run_pending(self, marked: bool = False) -> None:
+        """A point between updates, at which every hook has run. Saves are `marked` if it is none to resume from."""
         if self.replicas:
             self.replicas.follow_freezing()
         if self.pending.has_pending:
             self.rollbacks.carry_out()
-            self.checkpoints.save_requested()
+            self.checkpoints.save_requested(marked)
 
     def roll_back(self) -> None:
         """Carry out only the rollback and the snapshots that hooks have asked for."""
         self.rollbacks.carry_out()
 
-    def save_last(self) -> None:
+    def save_if_due(self, may_skip: bool = False) -> None:
+        """A point to resume from. Ranks that come to many such points `may_skip` comparing their clocks at some."""
+        self.checkpoints.save_if_due(may_skip, self._has_been_checked)
+
+    def save_last(self, marked: bool = False) -> None:
         """Save because the run is ending, unless that was just done."""
-        self.checkpoints.save_last()
+        self.checkpoints.save_last(marked)
 
     def check_can_save(self, whole: bool = True) -> None:
         """Raise now for state that a save would refuse."""
         self.checkpoints.check_can_save(whole)
+        if self.has_folder:
+            self.check_schedulers(thorough=False)
+            for hook in [part for listed in self.hooks.registry for part in contents(listed)]:
+                if isinstance(hook, DirectiveHook):
+                    check_can_be_saved(hook.base_hook_name, hook.directive, self.wants)
+
+    def check_schedulers(self, thorough: bool) -> None:
+        """Refuse a torch scheduler whose state checkpoints would lack."""
+        holders = self.serializer.user_state, state_of(self.wants.handlers)
+        refusals.check_schedulers(self.optimizers, lambda: [holder.state_dict() for holder in holders], thorough)
 
     def need_weights(self) -> None:
         """Call this before a validation."""
@@ -333,20 +362,34 @@ class Lifecycle:
         if self._needed_at != self.position.attempts:
             self.need_weights()
 
+    def _has_been_checked(self) -> bool:
+        """Under a hook such as `Recover`, an autosave waits for its next check, but not for ever."""
+        attempts = self.position.attempts
+        if self._autosave_due_at is None:
+            self._autosave_due_at = attempts
+        is_watched = bool(self.wants[WeightsNeeded] and self.state.snapshot_steps)
+        is_checked = attempts == self._needed_at or self.position.step in self.state.snapshot_steps.values()
+        if is_watched and not is_checked and attempts - self._autosave_due_at < _LONGEST_WAIT:
+            return False
+        self._autosave_due_at = None
+        return True
+
     # Ending
 
     def finish(
         self, reason: CompletionReason | None = None, error: BaseException | None = None, left_early: bool = False
     ) -> None:
-        """Send `RunCompleted` once, and let go of everything, whatever raises."""
+        """Send `RunCompleted` once, and let go of everything, whatever raises.
+
+        With neither a `reason` nor an `error` the end is orderly, and all ranks are sure to be at it.
+        """
         was_running = self.is_running
         try:
             self.hooks.close()
-            self._save_points = None
             while self._step_hooks:
                 self._step_hooks.pop().remove()
             if was_running:
-                self._complete(reason, error, left_early)
+                ending.complete(self.sender, self.checkpoints, not self.hooks.owners.lost, reason, error, left_early)
         finally:
             self.state.clock.stop()
             if was_running:
@@ -354,7 +397,7 @@ class Lifecycle:
             self.checkpoints.close()
 
     @contextmanager
-    def finishing(self) -> Iterator[None]:
+    def finishing(self, left_early: bool = False) -> Iterator[None]:
         """Finish after the block, in the way that it ended."""
         try:
             yield
@@ -363,21 +406,7 @@ class Lifecycle:
         except BaseException as error:
             self.finish(error=error)
             raise
-        self.finish()
-
-    def _hook_steps(self, saves: bool) -> None:
-        optimizers = self.optimizers
-        scaler = self.sender.access.scaler
-        if saves:
-            self._save_points = SavePoints(self.state, self.model, self.run_pending, optimizers.take_turns)
-        if optimizers.are_joint and (why := optimizers.why_updates_are_unseen()):
-            raise ValueError(f"These optimizers cannot make one update: {why}.")
-        for members in [list(optimizers)] if optimizers.are_joint else [[rates] for rates in optimizers]:
-            updates = self.updates(members)
-            joint = JointUpdate(updates, scaler) if len(members) > 1 else None
-            shared = (optimizers, updates, self.state, self.hooks.owners, scaler, self._start_with_a_step)
-            hooked = [rates for rates in members if rates.sees_updates]
-            self._step_hooks += [StepHooks(rates, *shared, self._save_points, joint) for rates in hooked]
+        self.finish(left_early=left_early)
 
     def _start_with_a_step(self) -> None:
         if not self.sender.has_opened("epoch"):
@@ -406,40 +435,3 @@ class Lifecycle:
         pending.epoch_done()
         self.position.leave_epoch()
         self.sender.close_scope("epoch")
-
-    def _complete(self, reason: CompletionReason | None, error: BaseException | None, left_early: bool) -> None:
-        """Every hook gets to clean up, and then the contexts unwind."""
-        sender = self.sender
-        if reason is None and error is not None:
-            reason = "failed" if isinstance(error, Exception) else "interrupted"
-        taken = self.hooks.owners.lost  # hooks that were taken serve their new run
-        clean_up = ending.CleanUp(sender, () if taken else sender.wants[RunCompleted])
-        try:
-            try:
-                sender.close_scope("epoch", error)
-            finally:
-                clean_up.send(reason or ("stopped" if self.state.stopped else "normal_completion"), left_early)
-            if reason is None:
-                clean_up.carry_out()
-                self.checkpoints.save_requested()
-                self.checkpoints.finish_writing(wait=True)
-        finally:
-            sender.close_scope("run", error)
-        failures = clean_up.failures
-        for other in failures if error else failures[1:]:
-            warn(f"While cleaning up, {other!r} was raised {other.__notes__[-1]}.")
-        if failures and not error:
-            raise failures.pop(0)  # held here, it would form a cycle with its traceback, and keep the model alive
-
-
-def _refuse_what_cannot_be_saved(model: Any, optimizers: Optimizers, ranks: Ranks) -> None:
-    if any(is_a(rates.optimizer, "ZeroRedundancyOptimizer") for rates in optimizers):
-        raise ValueError(
-            "A ZeroRedundancyOptimizer's state cannot go into a checkpoint. "
-            "Use fully_shard with a plain optimizer, or leave checkpoint_dir out."
-        )
-    if ranks.size > 1 and has_fsdp1(model):
-        raise ValueError(
-            "A FullyShardedDataParallel (FSDP1) model's optimizer cannot go into a checkpoint. "
-            "Use fully_shard, or leave checkpoint_dir out."
-        )

@@ -199,6 +199,17 @@ class Optimizers:
                 return f"its torch scheduler is {state[name]['scheduler']}, and this run's is {kind}"
         return None
 
+    def lost_schedule(self, state: Mapping[str, Any]) -> str | None:
+        """What is wrong if the saved run followed a schedule that was code, and this one was not built with it."""
+        for name, rates in self.by_name.items():
+            saved = state[name]["schedule"]
+            if saved and "source" in saved and saved != stored.dump(rates.original or Constant()):
+                return (
+                    f"a hook had replaced its schedule by {saved['source']}, which is code and could not be saved. "
+                    "Pass that as the scheduler"
+                )
+        return None
+
     def warn_of_other_rates(self) -> None:
         for rates in self:
             rates.warn_of_another_rate()
@@ -238,6 +249,8 @@ def _schedule_to_resume(
         return saved
     if changes:
         return rebuilt
+    if original and stored.dump(original) == replacement:
+        return original
     warn(
         f"A hook had replaced the schedule by {saved!r}, which is code and was not saved, so the "
         "resume is not exact. Build it from hooklib.schedules, or pass it as the scheduler."

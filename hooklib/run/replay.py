@@ -83,6 +83,11 @@ def replay_history(hooks: HookLike, recorded: History, is_own: bool, lr: float =
 def _play(run: Lifecycle, rows: Iterable[Row], from_start: bool) -> None:
     position = run.position
     for epoch, group in itertools.groupby(rows, key=lambda row: row["epoch"]):
+        if from_start and not epoch:
+            for row in group:
+                run.report({name: value for name, value in row.items() if not is_bookkeeping(name)})
+            run.run_pending()
+            continue
         if (from_start or position.epoch) and epoch - position.epoch <= _LONGEST_GAP:
             while position.epoch < epoch - 1 and not run.stopped:
                 if run.start_epoch():

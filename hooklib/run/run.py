@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-import functools
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
-from hooklib.backend.ranks import Ranks, reduce_means
+from hooklib.backend.ranks import Ranks
 from hooklib.core import checks
 from hooklib.core import events as e
 from hooklib.core.directives import TrainingDirective
 from hooklib.core.dispatch.calling import merged
-from hooklib.core.dispatch.handler import Need, title
-from hooklib.core.errors import HooklibWarning, warn
-from hooklib.core.metric_names import is_validation
-from hooklib.core.metrics import Mean, as_number
 from hooklib.core.registry import HookRegistry
-from hooklib.run.course import Course
 from hooklib.run.history.history import History
 from hooklib.run.host import Host
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.optimizers import Optimizers
-from hooklib.run.signals import Signalled
-from hooklib.run.stepping import LastChecks, Stepping
+from hooklib.run.own_loop import OwnLoop
+from hooklib.run.reports import as_means
 
-_LONG_WAIT = 60.0  # seconds
+T = TypeVar("T")
 E = TypeVar("E", bound=e.TrainingEvent)
 __tracebackhide__ = True
 
@@ -48,22 +41,13 @@ class Run:
 
     def __init__(self, lifecycle: Lifecycle, emits: tuple[type[e.TrainingEvent], ...] = ()) -> None:
         self._run = lifecycle
-        self._state = lifecycle.state
-        self._emits = emits
-        self._emitted: set[Need] = set()
-        self._batch_marker = next((kind for kind in e.STEP_EVENTS if kind in emits), None)
-        self._loop: Literal["epochs", "steps"] | None = None  # which of them the user is in
-        self._stepping = Stepping(lifecycle)
+        self._loop = OwnLoop(lifecycle, emits)
         self._last_rates: list[float] = []  # in a copy, which has no optimizer
-        self._attempts = self._state.position.attempts  # at the last `BatchCompleted`
-        self._in_with = False
-        self._signalled: int | None = None  # a signal that had come when the loop's body was left
-        self._start_from_the_state()
 
     @property
     def history(self) -> History:
         """The rows and the journal so far."""
-        return self._state.history
+        return self._run.history
 
     @property
     def hooks(self) -> HookRegistry:
@@ -78,30 +62,59 @@ class Run:
     @property
     def step(self) -> int:
         """How many updates have been applied."""
-        return self._state.position.step
+        return self._run.position.step
 
     @property
     def epoch(self) -> int:
         """The epoch in hand, or the last one. It is 0 before the first."""
-        return self._state.position.epoch
+        return self._run.position.epoch
+
+    @property
+    def batch(self) -> int:
+        """The batch in hand under `batches`, from 1 in each epoch. Unlike `enumerate`, it goes on after a resume."""
+        return self._run.position.batch
 
     @property
     def stopped(self) -> bool:
-        """Whether a hook has said stop. In mid-epoch, it is for your loop to break."""
-        return self._state.stopped
+        """Whether a hook has said stop. Inside a plain loop over the data, it is for you to break."""
+        return self._run.stopped
 
     def epochs(self, n: int) -> Iterator[int]:
         """The epoch numbers up to `n`, until a hook says stop. At its end, or at a `break`, the run is closed."""
         checks.whole_number("The number of epochs", n)
         self._check_open()
-        self._run.sender.update_access(max_epochs=n)
-        return self._driven("epochs", Course(self._run, max_epochs=n), self._epochs)
+        return self._loop.epochs(n)
+
+    def batches(self, data: Iterable[T], *, steps: int | None = None) -> Iterator[T]:
+        """The batches of `data`, such that the run can save, stop and resume between any two.
+
+        Inside `epochs`, it goes through them once, and has a length if they have one. It ends early when a hook stops
+        the run or ends the epoch. It sends `BatchPrepared` and `BatchCompleted`.
+
+        Args:
+            data: Any iterable of batches. They are neither moved nor split between ranks.
+            steps: Makes it a loop by itself, which goes through `data` as often as it takes to make this many updates,
+                and then closes the run. Each time through is an epoch.
+
+        >>> with hl.attach([], model=model, optimizer=optimizer) as run:
+        ...     for inputs, targets in run.batches(train, steps=7):
+        ...         optimizer.zero_grad()
+        ...         run.loss(loss_fn(model(inputs), targets)).backward()
+        ...         optimizer.step()
+        >>> run.history["step"], run.history.columns
+        ([3, 6, 7], ['epoch', 'step', 'train_loss', 'lr'])
+        """
+        self._check_open()
+        if steps is not None:
+            return self._loop.batches_by_steps(data, checks.whole_number("The number of steps", steps))
+        passes, count = self._loop.batches(data)
+        return passes if count is None else _Counted(passes, count)
 
     def steps(self, n: int) -> Iterator[int]:
         """The numbers 1 to `n`, one for each pass of your loop's body. After a resume they go on with the next.
 
-        The whole run is one epoch. Saves are written at the end of a pass, and a stop or a signal ends the loop
-        there. At its end, or at a `break`, the run is closed.
+        It is for loops that draw their own data: for a loader, see `batches`. The whole run is one epoch. Saves,
+        stops and signals act between two passes. At its end, or at a `break`, the run is closed.
 
         >>> run = hl.attach([hl.stop() | hl.when(hl.below("loss", 0.3))])
         >>> for step in run.steps(100):
@@ -111,11 +124,34 @@ class Run:
         """
         checks.whole_number("The number of steps", n)
         self._check_open()
-        self._stepping.check(n)
-        return self._driven("steps", Course(self._run, max_passes=n), functools.partial(self._stepping, n))
+        return self._loop.steps(n)
+
+    def loss(self, loss: T, *, weight: Any = None) -> T:
+        """Show hooks the loss of this pass of `batches` or `steps`, and return it as they left it, for `backward`.
+
+        Each row then has `train_loss`, the weighted mean since the last. Nothing is read from the device.
+
+        Args:
+            loss: A tensor of one element, before you divide or scale it.
+            weight: What it counts for, such as a number of tokens. By default the size of the batch, or else 1.
+        """
+        if not self._run.is_running:
+            self._check_open()
+        result: T = self._loop.loss(loss, weight)
+        return result
+
+    def baseline(self, row: Mapping[str, Any] | None = None, **values: Any) -> None:
+        """Like `report`, before the loop: a row of epoch 0, which monitors check. A resumed run ignores it.
+
+        Args:
+            row: Metrics by name, for names that cannot be keywords.
+            values: Metrics by name.
+        """
+        self._check_open()
+        self._loop.baseline(as_means(row, values, self._run.ranks))
 
     def report(self, row: Mapping[str, Any] | None = None, **values: Any) -> None:
-        """Add a row to the history. Outside `epochs` and `steps`, that ends an epoch.
+        """Add a row to the history. Outside `epochs`, `batches` and `steps`, that ends an epoch.
 
         On several ranks, all must call it. One that has nothing to say gives no values.
 
@@ -124,27 +160,7 @@ class Run:
             values: Metrics by name. Each is a number, a NumPy scalar, a tensor of one element or a `Mean`.
         """
         self._check_open()
-        if not isinstance(row, Mapping | None) or not (row or values or self._run.ranks.size > 1):
-            raise TypeError(f"report takes named values, as in report(val_loss=0.3) or a dict, not {row!r}.")
-        run = self._run
-        means = {name: _as_mean(name, value) for name, value in {**(row or {}), **values}.items()}
-        if run.ranks.size > 1 and not self._last_checks.may_repeat:
-            run.ensure_epoch()  # as a rank that has validated by itself has done
-        while self._meet_for_a_validation(is_own=False):
-            pass
-        new = self._last_checks.without_repeats(_over_the_ranks(run.ranks, means), self._loop == "epochs")
-        if self._stepping.is_a_repeat() or not new:
-            return
-        by_passes = self._state.position.passes is not None
-        run.ensure_epoch()
-        run.report(new, mid_epoch=by_passes, names_complete=True)
-        if by_passes:
-            if self._stepping.is_at_the_top:
-                run.run_pending()
-        elif self._loop is None:
-            run.end_epoch()
-            run.run_pending()
-        run.roll_back()
+        self._loop.report(as_means(row, values, self._run.ranks))
 
     def emit(self, event_type: type[E], /, **payload: Any) -> tuple[E, TrainingDirective | None]:
         """Send an event. Returns it as the hooks left it, and their merged directive.
@@ -157,80 +173,43 @@ class Run:
             payload: That event's own fields, such as `loss`.
         """
         self._check_open()
-        if event_type not in self._emits:
-            name = getattr(event_type, "__name__", repr(event_type))
-            raise ValueError(f"{name} is not declared. Pass attach(..., emits=[{name}]).")
-        run = self._run
-        run.ensure_epoch()
-        self._emitted.add(event_type)
-        if event_type is self._batch_marker:
-            self._state.position.next_batch()
-        if event_type is e.ForwardCompleted:
-            payload.setdefault("captures", run.captures.take())
-        if event_type is e.LossComputed:
-            payload.setdefault("backward_loss", payload.get("loss"))
-        event, directives = run.sender.emit(event_type, payload)
-        if event_type is e.BatchCompleted:
-            if self._attempts != self._state.position.attempts:  # so this is a point between updates
-                run.roll_back()
-            self._attempts = self._state.position.attempts
+        event, directives = self._loop.emit(event_type, payload)
         return event, merged(directives)
 
     @contextmanager
     def validating(self) -> Iterator[None]:
         """Put this around your validation, for `around("validation")` hooks and for the weights of `EMA`."""
         self._check_open()
-        self._run.ensure_epoch()
-        self._meet_for_a_validation(is_own=True)
-        with self._run.validation():
+        with self._loop.validating():
             yield
 
     def state_dict(self) -> dict[str, Any]:
         """All that a resume needs, with the state of the model, optimizer, scheduler and scaler if given."""
         self._run.check_owner()
-        return self._run.serializer.whole()
+        return self._loop.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state` that `state_dict` gave. One that does not fit is refused, and changes nothing."""
-        self._run.load(state)
-        self._start_from_the_state()
+        self._loop.load_state_dict(state)
 
     def close(self) -> None:
-        """Send `RunCompleted`, and take the run off the optimizer. A second call does nothing."""
-        run = self._run
-        if not run.is_running or run.hooks.owners.lost:
-            run.finish("interrupted")
-        elif self._loop and not self.stopped:
-            run.finish("interrupted", left_early=True)
-        else:
-            with run.finishing():
-                if self._loop == "steps":
-                    self._stepping.leave()
-                if self._loop and self._state.position.in_epoch:  # left by `if run.stopped: break`
-                    run.end_epoch()
-                for rates in run.optimizers:
-                    rates.refresh()  # what the loop wrote after its last update may call for a warning
-                self._warn_of_idle_hooks()
-                run.run_pending()
-                run.save_last()
+        """Save, send `RunCompleted`, and take the run off the optimizer. A second call does nothing."""
+        self._loop.close()
 
     def __enter__(self) -> Self:
         self._check_open()
-        self._in_with = True
+        self._loop.way_out.enter_with()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._in_with = False
-        if self._signalled and self._run.is_running:
-            self._prepare_to_save_on_the_way_out()
-            Course(self._run).interrupt(Signalled(self._signalled))
+        self._loop.way_out.in_with = False
         if error is None:
             self.close()
         else:
-            self._run.finish(error=error)
+            self._loop.way_out.fail(error)
 
     def __repr__(self) -> str:
-        position = self._state.position
+        position = self._run.position
         status = "open" if self._run.is_running else "closed"
         if self.stopped:
             status = f"stopped: {self.history.stop_reason}"
@@ -241,89 +220,6 @@ class Run:
             raise TypeError("A run that is open cannot be pickled or copied. Close it first, or take its state_dict().")
         return _closed, (self._run.sender.host.name, self._run.serializer.record(), self.lr)
 
-    def _meet_for_a_validation(self, is_own: bool) -> bool:
-        """One rank may validate alone while the others wait in `report`, but all must roll back together."""
-        run = self._run
-        if run.wants[e.WeightsNeeded] and run.ranks.size > 1:
-            is_own = any(run.ranks.maximum(is_own))
-        if is_own:
-            run.need_weights()
-        return is_own
-
-    def _start_from_the_state(self) -> None:
-        self._stepping.start_from_the_state()
-        self._was_resumed = bool(self._state.position.epoch)
-        self._resumed_in_epoch = self._state.position.in_epoch
-        self._last_checks = LastChecks(self._state, self._run.access.counts_steps)
-
-    def _epochs(self, course: Course) -> Iterator[int]:
-        self._state.position.go_by_epochs()
-        self._prepare_loop()
-        for epoch in course.epochs():
-            self._run.run_pending()
-            yield epoch
-
-    def _driven(
-        self, loop: Literal["epochs", "steps"], course: Course, numbers: Callable[[Course], Iterator[int]]
-    ) -> Iterator[int]:
-        """The numbers, and then the run's end, however it comes. A run that saves is given the signals."""
-        run = self._run
-        signals = course.signals
-        self._loop = loop
-        if not run.sender.has_opened("epoch"):
-            self._state.clock.start()  # the time since `attach` was not training
-        try:
-            if run.has_folder:
-                signals.install()
-            yield from numbers(course)
-            if run.is_running:
-                signals.check()
-            self._loop = None
-            self.close()
-        except Signalled as signalled:
-            course.interrupt(signalled)
-        except GeneratorExit:
-            if run.ranks.size == 1 and not self.stopped:  # its loader's workers may have died of the signal
-                self._signalled = signals.received
-            if not self._in_with:  # otherwise __exit__ follows, and knows why the loop was left
-                self._close_after_a_break()
-            raise
-        except BaseException as error:
-            run.finish(error=error)
-            raise
-        finally:
-            signals.restore()
-
-    def _close_after_a_break(self) -> None:
-        try:
-            if self._signalled and self._run.is_running:
-                self._prepare_to_save_on_the_way_out()
-                self._run.save_last()
-                warn("The loop was left after a signal, and the run is saved. To exit too, loop inside `with run:`.")
-            self.close()
-        except HooklibWarning:
-            raise  # a filter has made it an error
-        except Exception as error:
-            warn(f"Closing the run raised {error!r}, which a break cannot pass on. To get it, loop inside `with run:`.")
-
-    def _prepare_to_save_on_the_way_out(self) -> None:
-        if self._loop == "steps" and not self._stepping.is_at_the_top:
-            self._stepping.leave()
-
-    def _prepare_loop(self) -> None:
-        position = self._state.position
-        if position.in_epoch and position.reported:
-            self._run.end_epoch()
-        elif position.in_epoch and self._resumed_in_epoch:
-            if position.epoch_has_update:
-                warn(
-                    f"The run was saved inside epoch {position.epoch}, which starts again from its first batch, "
-                    "so the resume is not exact. Save at the end of an epoch, or use Trainer."
-                )
-            self._run.enter_epoch()
-        if self.stopped and not position.in_epoch:
-            warn(f"The run has stopped, so there are no more epochs: {self.history.stop_reason}")
-
     def _check_open(self) -> None:
         self._run.check_owner()
         if not self._run.is_running:
@@ -331,33 +227,29 @@ class Run:
                 "This run is closed. Attach a new one; to go on from here, give it this one's state_dict()."
             )
 
-    def _warn_of_idle_hooks(self) -> None:
-        if self.stopped or not self._state.position.epoch:
-            return
-        unsent = self._unsent()
-        for handler in self._run.wants.handlers:
-            if not handler.routing.optional and unsent.issuperset(handler.needs):
-                warn(f"{handler.name} never ran: this loop never sent {title(handler.needs[0])}.")
-            elif not self._run.access.counts_steps and any(gate.reads_steps for gate in handler.every_gate()):
-                warn(f"A gate of {handler.name} counts steps, but this run has seen none. Count epochs instead.")
 
-    def _unsent(self) -> set[Need]:
-        """What the loop could have sent, and has not."""
-        state = self._state
-        unsent: set[Need] = set()
-        if not self._was_resumed:  # a checkpoint does not say which of these there have been
-            unsent.update(self._emits)
-            if not self._run.sender.has_opened("validation"):
-                unsent.add("validation")
-        elif not state.position.global_batch_step:
-            unsent.update(kind for kind in self._emits if kind in e.STEP_EVENTS)
-        if not state.position.attempts:
-            unsent.update(e.OPTIMIZER_EVENTS)
-        if not state.history.rows:
-            unsent.add(e.MetricsReported)
-        if not any(map(is_validation, state.metrics)):
-            unsent.add(e.ValidationCompleted)
-        return unsent - self._emitted
+class _Counted(Generic[T]):
+    """An iterator with a length. A `for` takes the generator with it, so that a `break` closes that at once."""
+
+    def __init__(self, items: Generator[T, None, None], count: int) -> None:
+        self._items: Iterator[T] | None = items
+        self._count = count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[T]:
+        items = self._remaining()
+        self._items = None
+        return items
+
+    def __next__(self) -> T:
+        return next(self._remaining())
+
+    def _remaining(self) -> Iterator[T]:
+        if self._items is None:
+            raise ValueError("These batches have been gone through. Call run.batches(data) anew, once in each epoch.")
+        return self._items
 
 
 def _closed(host: str, record: Mapping[str, Any], rates: list[float]) -> Run:
@@ -367,21 +259,3 @@ def _closed(host: str, record: Mapping[str, Any], rates: list[float]) -> Run:
     run = Run(lifecycle)
     run._last_rates = rates
     return run
-
-
-def _over_the_ranks(ranks: Ranks, means: Mapping[str, Mean]) -> dict[str, float]:
-    if ranks.size == 1 or not means:
-        return reduce_means(ranks, means)
-    message = "This rank has waited a minute in run.report. Ranks with nothing to say must call run.report() too."
-    reminder = threading.Timer(_LONG_WAIT, warn, [message])
-    reminder.start()
-    try:
-        return reduce_means(ranks, means)
-    finally:
-        reminder.cancel()
-
-
-def _as_mean(name: str, value: Any) -> Mean:
-    if isinstance(value, Mean):
-        return Mean(as_number(name, value.value), value.count)
-    return Mean(as_number(name, value))

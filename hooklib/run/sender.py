@@ -20,7 +20,7 @@ from hooklib.core.dispatch.table import Routes
 from hooklib.core.events import Scope
 from hooklib.core.metrics import ExpectedMetrics
 from hooklib.run.agreement import Agreement
-from hooklib.run.applying import Repeats, apply
+from hooklib.run.applying import Repeats, apply, check_can_be_saved
 from hooklib.run.diagnostics import ModeWatch
 from hooklib.run.host import Host, admits, can_send, limited_by
 from hooklib.run.optimizers import Optimizers
@@ -40,6 +40,7 @@ class Sender:
         self.wants = Routes()
         self.agreement = Agreement(ranks, state.clock) if ranks.size > 1 else None
         self.access = access
+        self.has_folder = False
         self.mode_watch = ModeWatch(access.model)
         self._state = state
         self._optimizers = optimizers
@@ -124,10 +125,10 @@ class Sender:
         directives: list[HookDirective] = []
         return self.send(kind, None, directives, **payload), directives
 
-    def inform(self, kind: type[E], route: Route) -> E:
-        """Send an event of set-up to these handlers. The ranks do not meet for it."""
+    def inform(self, kind: type[E], route: Route, **payload: Any) -> E:
+        """Send an event to just these handlers, as for their set-up. The ranks do not meet for it."""
         directives: list[HookDirective] = []
-        event: E = dispatch(route, kind(self.access, self.identity()), directives)
+        event: E = dispatch(route, kind(self.access, self.identity(), **payload), directives)
         if directives and self.agreement and kind not in e.SET_UP_EVENTS:
             raise ValueError(
                 f"{directives[0].handler.name} joined a live run and returned a directive at {kind.__name__}, "
@@ -137,6 +138,8 @@ class Sender:
         return event
 
     def carry_out(self, directives: list[HookDirective], kind: type[e.TrainingEvent]) -> None:
+        for handler, directive in directives if self.has_folder else ():
+            check_can_be_saved(handler.name, directive, self.wants)
         if directives:
             apply(directives, kind, self._state, self._optimizers, self.host)
         if any(decided.directive.schedule for decided in directives):

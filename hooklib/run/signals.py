@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import _thread
+import functools
 import os
 import signal
+import sys
 import threading
 from types import FrameType
 from typing import Any
@@ -19,10 +22,12 @@ class Signals:
         self.needs_polling = False
         self._ranks = ranks
         self._key = ""
-        self._passed = ""  # the last batch after which this rank went on
+        self._polls = 0
         self._earlier: dict[int, Any] = {}
 
     def install(self) -> None:
+        if self._key:
+            return
         self.needs_polling = self._ranks.size > 1  # another rank may have had one
         self._key = f"hooklib/signal/{self._ranks.on_first(lambda: os.urandom(8).hex())}"
         if threading.current_thread() is threading.main_thread():
@@ -31,6 +36,8 @@ class Signals:
                     self._earlier[number] = signal.signal(number, self._receive)
 
     def restore(self) -> None:
+        self._key = ""
+        self._polls = 0
         if threading.current_thread() is threading.main_thread():
             while self._earlier:
                 signal.signal(*self._earlier.popitem())
@@ -44,20 +51,20 @@ class Signals:
         if self.needs_polling and (number := int(self._ranks.maximum(self.received or 0)[0])):
             raise Signalled(number)
 
-    def poll(self, batch: int) -> None:
+    def poll(self) -> None:
         """The same after an update, without a collective.
 
-        Under NCCL, one rank's host may be steps ahead of another's. So they keep a post of the furthest batch after
+        Under NCCL, one rank's host may be steps ahead of another's. So they keep a post of the furthest update after
         which any has gone on. A signalled rank freezes that post, and all stop after the next update beyond it.
         """
         if self._ranks.size == 1:
             self.check()
             return
-        posted = self._ranks.swap(self._key, self._passed, str(batch))
-        self._passed = str(batch)
+        self._polls += 1
+        posted = self._ranks.swap(self._key, str(self._polls - 1 or ""), str(self._polls))
         while self.received and not posted.startswith(_FROZEN):
             posted = self._ranks.swap(self._key, posted, _FROZEN + posted)
-        if posted.startswith(_FROZEN) and batch > int(posted.removeprefix(_FROZEN)):
+        if posted.startswith(_FROZEN) and self._polls > int(posted.removeprefix(_FROZEN)):
             self.check()
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
@@ -76,3 +83,21 @@ class Signalled(BaseException):
     def outcome(self) -> BaseException:
         """What the user's code then sees."""
         return KeyboardInterrupt() if self.args[0] == signal.SIGINT else SystemExit(128 + self.args[0])
+
+
+def raise_outside_the_generator(number: int) -> None:
+    """A generator that is being closed cannot raise. So the signal comes again, until the code around it gets it."""
+    if threading.current_thread() is not threading.main_thread():
+        return
+
+    class Again:
+        __del__ = staticmethod(functools.partial(_thread.interrupt_main, signal.Signals(number)))
+
+    def deliver(*_: Any) -> Again:
+        if isinstance(sys.exception(), GeneratorExit):
+            return Again()  # which is dropped once this handler is over, so that it does not interrupt itself
+        signal.signal(number, earlier)
+        raise Signalled(number).outcome()
+
+    earlier = signal.signal(number, deliver)
+    _thread.interrupt_main(signal.Signals(number))

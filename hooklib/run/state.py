@@ -1,10 +1,10 @@
-"""The run's counters."""
+"""All that a run knows about itself: where it is, what hooks have asked for, and its history."""
 
 from __future__ import annotations
 
 import enum
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from attrs import define, evolve, field, fields
@@ -29,16 +29,9 @@ class Phase(enum.Enum):
 
 
 @define
-class PassCount:
-    """Of the body of a loop over `run.steps`."""
-
-    done: int
-    had_rows_before: bool  # the loop
-    reports: int = 0  # in the pass in hand
-
-
-@define
 class Position:
+    """The run's counters."""
+
     epoch: int = 0
     batch: int = 0
     global_batch_step: int = 0
@@ -49,7 +42,7 @@ class Position:
     phase: Phase = Phase.BETWEEN
     epoch_began_at: int = 0  # the step
     reported: bool = False  # whether a row for the epoch's end has been added since the last update
-    passes: PassCount | None = None  # in a run that goes by them
+    passes: int | None = None  # how many are done, in a run that goes by `run.steps`
 
     @property
     def in_epoch(self) -> bool:
@@ -98,24 +91,8 @@ class Position:
         self.batch -= count
         self.global_batch_step -= count
 
-    def go_by_passes(self, had_rows_before: bool) -> None:
-        self.passes = PassCount(self.step, had_rows_before)
-
-    def go_by_epochs(self) -> None:
-        self.passes = None
-
-    def report_in_pass(self) -> None:
-        assert self.passes
-        self.passes.reports += 1
-
-    def forget_pass(self) -> None:
-        assert self.passes
-        self.passes.reports = 0
-
-    def end_pass(self) -> None:
-        assert self.passes
-        self.passes.done += 1
-        self.passes.reports = 0
+    def count_passes(self, done: int | None) -> None:
+        self.passes = done
 
     def attempted(self) -> None:
         self.attempts += 1
@@ -136,6 +113,8 @@ class Position:
 
 @define
 class Pending:
+    """What hooks have decided and the loop has yet to do."""
+
     clip_norm: float | None = None
     no_clipping: bool = False
     clipper: str = ""  # the hook that gave one of those two
@@ -222,8 +201,9 @@ class Pending:
         self.skip_scheduler = False
         return skip
 
-    def pop_save(self) -> tuple[str | None, BestSave | None]:
-        tag = self.saves.pop(0)
+    def pop_save(self, first: Collection[str | None] = ()) -> tuple[str | None, BestSave | None]:
+        tag = min(self.saves, key=lambda tag: tag not in first)
+        self.saves.remove(tag)
         self._sum_up()
         return tag, self.best_saves.pop(tag, None)
 
@@ -306,7 +286,7 @@ class RunState:
     def merge_epochs(self) -> None:
         """Each report so far has counted as an epoch. They turn out to be the start of the first."""
         for row in self.history.rows:
-            row["epoch"] = 1
+            row["epoch"] = min(row["epoch"], 1)
         self.position.start_epoch(1)
         self.position.open_epoch()
 

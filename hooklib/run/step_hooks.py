@@ -7,9 +7,9 @@ import sys
 import traceback
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
-from hooklib.backend.wrappers import is_module, optimized
+from hooklib.backend.wrappers import optimized
 from hooklib.run.optimizers import Optimizers
 from hooklib.run.rates import Rates
 from hooklib.run.roster import HookOwners
@@ -22,12 +22,23 @@ _REMEDY = "A list of optimizers is one update. For optimizers that step on their
 __tracebackhide__ = True
 
 
+class Listener(Protocol):
+    """A loop of the user's own, as its optimizers see it. It is called only while the flags ask for that."""
+
+    looks_before: bool
+    looks_after: bool
+
+    def before_update(self, optimizer: Any, has_closure: bool) -> None: ...
+
+    def after_update(self, updates: Updates) -> None: ...
+
+
 class StepHooks:
     """The two hooks on an optimizer's `step`. They cannot cancel it, so a skipped step runs without gradients.
 
     Args:
         ensure_epoch: Starts an epoch if none is open.
-        save_points: None if the host settles between updates by itself.
+        listener: None in a host, whose adapter saves between updates.
         joint: For an optimizer in a list, what they share.
     """
 
@@ -40,7 +51,7 @@ class StepHooks:
         owners: HookOwners,
         scaler: Any,
         ensure_epoch: Callable[[], None],
-        save_points: SavePoints | None,
+        listener: Listener | None,
         joint: JointUpdate | None,
     ) -> None:
         self._updates = updates
@@ -51,7 +62,7 @@ class StepHooks:
         self._ensure_epoch = ensure_epoch
         self._rates = rates
         self._start_turn = optimizers.start_turn if optimizers.take_turns else None
-        self._save_points = save_points
+        self._listener = listener
         self._joint = joint
         self._frame: FrameType | None = None  # of the step in hand
         self._applied = False
@@ -61,9 +72,9 @@ class StepHooks:
         self._may_nest = len([cls for cls in type(optimizer).__mro__ if "step" in vars(cls)]) > 2
         self._handles = (optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after))
 
-    def block(self) -> None:
-        """Make every later step do nothing."""
-        self._blocked = True
+    def block(self, blocked: bool) -> None:
+        """While it is blocked, a step does nothing."""
+        self._blocked = blocked
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -81,12 +92,12 @@ class StepHooks:
             return _with_closure(args, kwargs, lambda closure: lambda: (closure(), optimizer.zero_grad())[0])
         if self._position.phase is _BETWEEN or self._owners.lost:
             self._ensure_epoch()
-        if self._save_points and (self._start_turn or self._pending.has_pending):
-            self._save_points.before(optimizer)
+        if self._listener and self._listener.looks_before:
+            self._listener.before_update(optimizer, _has_closure(args, kwargs))
         if self._start_turn:
             self._start_turn(self._rates)
         if self._joint:
-            self._joint.before(optimizer, has_closure=any(map(callable, [*args[1:], kwargs.get("closure")])))
+            self._joint.before(optimizer, _has_closure(args, kwargs))
             return None
         if (len(args) > 1 or kwargs) and (changed := _with_closure(args, kwargs, self._preparing)):
             return changed
@@ -107,8 +118,8 @@ class StepHooks:
             self._updates.complete(self._applied)
         elif not self._joint.after(optimizer):
             return
-        if self._save_points and (self._start_turn or self._pending.has_pending):
-            self._save_points.after(optimizer)
+        if self._listener and (self._listener.looks_after or self._pending.has_pending):
+            self._listener.after_update(self._updates)
 
     def _prepare_under_a_scaler(self, optimizer: Any) -> None:
         """Whether there is one shows in the run's `scaler`, or in what it has left on a fused optimizer."""
@@ -135,6 +146,10 @@ class StepHooks:
             return loss
 
         return wrapped
+
+
+def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(map(callable, [*args[1:], kwargs.get("closure")]))
 
 
 def _with_closure(args: tuple[Any, ...], kwargs: dict[str, Any], wrap: Callable[[Any], Any]) -> Arguments | None:
@@ -221,62 +236,3 @@ def _has_only_new_gradients(optimizer: Any, before: list[Any]) -> bool:
         if parameter.grad is not None
     ]
     return bool(pairs) and all(grad is not old for grad, old in pairs)
-
-
-class SavePoints:
-    """Right after an update, unless that would be half a round of several optimizers, or the loop goes by passes.
-
-    A row in mid-epoch cannot be told from an epoch's last. So its save waits, and is written before the next update.
-    """
-
-    def __init__(self, state: RunState, model: Any, run_pending: Callable[[], None], has_rounds: bool) -> None:
-        self._position = state.position
-        self._pending = state.pending
-        self._model = model
-        self._run_pending = run_pending
-        self._has_rounds = has_rounds
-        self._stepped: set[int] = set()  # the optimizers of the round in hand
-        self._buffers_at_the_row: list[Any] | None = None
-        self._row_at = -1  # the count of attempted updates
-
-    def keep_the_rows_buffers(self) -> None:
-        self._stepped = set()
-        self._buffers_at_the_row = None
-        self._row_at = self._position.attempts
-        if self._pending.has_pending:
-            self._buffers_at_the_row = [buffer.clone() for buffer in self._buffers()]
-
-    def before(self, optimizer: Any) -> None:
-        ends_a_round = id(optimizer) in self._stepped
-        if ends_a_round:
-            self._stepped = set()
-        at_the_row = self._buffers_at_the_row
-        self._buffers_at_the_row = None
-        if not self._pending.has_pending or self._position.passes:
-            return
-        if at_the_row is not None and self._position.reported and self._row_at == self._position.attempts:
-            self._position.row_added(mid_epoch=True)
-            self._run_pending_with(at_the_row)
-        elif ends_a_round:
-            self._run_pending()
-
-    def after(self, optimizer: Any) -> None:
-        if self._has_rounds:
-            self._stepped.add(id(optimizer))
-        elif self._pending.has_pending and not self._position.passes:
-            self._run_pending()
-
-    def _run_pending_with(self, values: list[Any]) -> None:
-        """A forward pass has moved the buffers since."""
-        if not values:
-            self._run_pending()
-            return
-        from hooklib.backend import weights
-
-        buffers = [buffer.data for buffer in self._buffers()]
-        with weights.preserved_values(buffers):
-            weights.assign(buffers, values)
-            self._run_pending()
-
-    def _buffers(self) -> list[Any]:
-        return list(self._model.buffers()) if is_module(self._model) else []

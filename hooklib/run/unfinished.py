@@ -11,9 +11,8 @@ from attrs import evolve, frozen
 from hooklib.core import events as e
 from hooklib.core.access import StepIdentity
 from hooklib.core.directives import TrainingDirective
-from hooklib.core.dispatch.calling import Failures, HookDirective, Route, whereabouts
+from hooklib.core.dispatch.calling import Failures, HookDirective, Route
 from hooklib.core.dispatch.handler import Handler, held_open
-from hooklib.core.errors import warn
 
 Dispatch = Callable[[Route, Any, list[HookDirective], Failures], Any]
 _HAPPEN_AGAIN = (e.ModelReady, e.ForwardCompleted, e.LossComputed)  # with each `fit`, or each pass
@@ -31,7 +30,7 @@ class _Delivery:
 class Unfinished:
     """When such an event is sent again, the hooks that have had it are not called, and what they decided counts.
 
-    The hook that raised is called once more. If it raises again it is passed over, so that it cannot block the run.
+    The hook that raised is called again.
     """
 
     def __init__(self, dispatch: Dispatch) -> None:
@@ -89,7 +88,7 @@ def _stand_in(handler: Handler, delivery: _Delivery) -> Handler:
 
 
 def tried_again(handler: Handler, identity: StepIdentity) -> Handler:
-    """The handler that raised at this moment, for its second and last call there."""
+    """The handler that raised at this moment, for another call there."""
     return evolve(handler, call=functools.partial(_try_again, handler, identity))
 
 
@@ -98,9 +97,5 @@ def _try_again(handler: Handler, identity: StepIdentity, event: Any) -> Any:
         with held_open([gate for gate in handler.every_gate() if gate.failed_at is identity]):
             return handler.call(event)
     except Exception as error:
-        if isinstance(event, e.ModelReady):
-            raise  # it is not set up
-        warn(
-            f"{handler.name} raised {error!r}{whereabouts(event)} again. It is passed over there, and the run goes on."
-        )
-        return None
+        error.add_note(f"It has raised here before. To go on without it: trainer.hooks.remove({handler.name!r})")
+        raise

@@ -41,6 +41,7 @@ class Updates:
         clip_norm: float | None = None,
     ) -> None:
         self.members = members
+        self.optimizers = [rates.optimizer for rates in members]
         self._optimizers = optimizers
         self._first = members[0]
         self.dropped_non_finite = False  # whether a hook skipped the last update, and its gradients were not finite

@@ -34,6 +34,7 @@ class Loop:
 
     def __call__(self) -> None:
         self.run.finish_events()
+        self.rows.add_baseline()
         for _ in self.course.epochs(self._after_an_epoch):
             try:
                 self._train_batches()
@@ -80,12 +81,17 @@ class Loop:
 
     def state_dict(self) -> dict[str, Any]:
         """The loop's part of a checkpoint, which `LoopState.from_checkpoint` reads."""
-        return {
+        state = {
             "feed": self.feed.state_dict(),
             "rows": self.rows.state_dict(),
             "scores": self.scores.state_dict(),
             "modules": self.modules.state_dict(),
         }
+        return {"loop": state}
+
+    def is_resumable(self) -> bool:
+        """It saves only between updates."""
+        return True
 
     def left_off(self, random: Mapping[str, Any] | None = None) -> LoopState:
         return LoopState(self.feed.state_dict(), self.rows.state_dict(), self.feed.original, random)
@@ -106,7 +112,7 @@ class LoopState:
     ) -> LoopState:
         """`scores` and `modules` get their state, and the run's position is fitted to this loop."""
         position = run.position
-        state = checkpoint["loop"]
+        state = checkpoint.get("loop")
         if state is None:
             if position.in_epoch:
                 warn(f"A hand-written loop saved this checkpoint inside epoch {position.epoch}, which starts again.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,12 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from hooklib.backend import devices, trees
+from hooklib.backend.plain import has_state_dict
+from hooklib.backend.weights import copy_of
 from hooklib.backend.wrappers import uses_cuda_graphs
 from hooklib.core.hooks import signatures
 
 _NOT_REPORTED = ("loss", "weight", "outputs", "targets")
 # Losses whose result shares its memory with nothing, and so can be kept without a copy. That of `mse_loss` cannot.
 _NEW_SCALARS = (nn.functional.cross_entropy, nn.functional.nll_loss, nn.CrossEntropyLoss, nn.NLLLoss)
+_EXTRA = "_extra_state"
 Extras = Mapping[str, Any]
 __tracebackhide__ = True
 
@@ -44,6 +48,16 @@ class Objective:
         self.gives_a_new_scalar = any(known is loss_fn or known is type(loss_fn) for known in _NEW_SCALARS)
         self.modules = SideModules([loss_fn, step_fn, *metric_functions], model, device)
         self.uses_cuda_graphs = uses_cuda_graphs(model, loss_fn, step_fn)
+
+    def own_state(self) -> dict[str, Any]:
+        """The objects behind `loss_fn` and `step_fn` that keep their state themselves, as for `state=`."""
+        owners = {"loss_fn": self.loss_fn, "step_fn": self.step_fn}
+        owners = {name: getattr(function, "__self__", function) for name, function in owners.items()}
+        return {
+            name: owner
+            for name, owner in owners.items()
+            if has_state_dict(owner) and type(owner).state_dict is not nn.Module.state_dict  # type: ignore[union-attr]
+        }
 
     def forward(self, model: Any, batch: Any, inputs: Any) -> tuple[Any, Any]:
         """The outputs, and with `step_fn` what it returned."""
@@ -95,7 +109,10 @@ def reported(extras: Extras | None) -> dict[str, Any]:
 
 
 class SideModules:
-    """They go to the device. Those of their buffers that training changes, such as a running centre, are saved."""
+    """The modules behind `loss_fn`, `step_fn` and metrics.
+
+    They go to the device. What training changes in them, such as a running centre or a momentum teacher, is saved.
+    """
 
     def __init__(self, functions: Iterable[Any], model: nn.Module, device: torch.device) -> None:
         modules = [module for function in functions for module in _behind(function)]
@@ -108,29 +125,39 @@ class SideModules:
             for name, part in module.named_modules()
             if part not in inside
         }
-        self._at_first = {key: trees.fingerprint(buffer) for key, buffer in self._buffers().items()}
+        self._at_first = {key: trees.fingerprint(value) for key, value in self._entries().items()}
 
-    def state_dict(self) -> dict[tuple[str, str], Tensor]:
-        buffers = self._buffers().items()
-        return {key: buffer.detach() for key, buffer in buffers if trees.fingerprint(buffer) != self._at_first.get(key)}
+    def state_dict(self) -> dict[tuple[str, str], Any]:
+        entries = self._entries().items()
+        return {key: value for key, value in entries if trees.fingerprint(value) != self._at_first.get(key)}
 
-    def load_state_dict(self, state: Mapping[tuple[str, str], Tensor]) -> None:
-        for (part, name), value in state.items():
-            if part in self._parts and hasattr(self._parts[part], name):
-                setattr(self._parts[part], name, value.to(self._device))
+    def load_state_dict(self, state: Mapping[tuple[str, str], Any]) -> None:
+        for (key, name), value in state.items():
+            part = self._parts.get(key)
+            if part is not None and name == _EXTRA:
+                part.set_extra_state(copy.deepcopy(value))
+            elif isinstance(parameter := getattr(part, name, None), nn.Parameter):
+                parameter.detach().copy_(value)
+            elif hasattr(part, name):
+                setattr(part, name, value.to(self._device))
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
-        """A context after which their buffers are as they were."""
-        before = {key: buffer.clone() for key, buffer in self._buffers().items()}
+        """A context after which they are as they were."""
+        before = trees.tree_map(copy_of, self._entries())
         try:
             yield
         finally:
             self.load_state_dict(before)
 
-    def _buffers(self) -> dict[tuple[str, str], Tensor]:
-        parts = self._parts.items()
-        return {(key, name): buffer for key, part in parts for name, buffer in part.named_buffers(recurse=False)}
+    def _entries(self) -> dict[tuple[str, str], Any]:
+        entries: dict[tuple[str, str], Any] = {}
+        for key, part in self._parts.items():
+            tensors = [*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)]
+            entries |= {(key, name): tensor.detach() for name, tensor in tensors if not nn.parameter.is_lazy(tensor)}
+            if type(part).get_extra_state is not nn.Module.get_extra_state:
+                entries[key, _EXTRA] = part.get_extra_state()
+        return entries
 
 
 def _behind(function: Any) -> list[nn.Module]:

@@ -9,10 +9,12 @@ from attrs import evolve
 from torch import Tensor
 
 from hooklib.backend import gradients, randomness, scalers, trees
+from hooklib.backend.data.batches import split
 from hooklib.core import events as e
+from hooklib.core.dispatch.calling import HookDirective, Route, dispatch
 from hooklib.core.dispatch.handler import Handler
 from hooklib.core.errors import warn
-from hooklib.core.events import BackwardCompleted, BatchCompleted, ForwardCompleted, LossComputed
+from hooklib.core.events import BackwardCompleted, BatchCompleted, BatchPrepared, ForwardCompleted, LossComputed
 from hooklib.core.hooks.state import state_of
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.train.objective import Objective
@@ -31,7 +33,6 @@ class Retry:
         self._sender = run.sender
         self._wants = run.wants
         self._model = run.model
-        self._replicas = run.replicas
         self._position = run.position
         self._pending = run.pending
         self._scaler = run.access.scaler
@@ -78,7 +79,23 @@ class Retry:
             self._step.zero_grad()
         self._step.passes.left_gradients = False
         self._step.left = None
-        self._step.train(left.batch, left.is_last, self._repeat if left.prepared else None)
+        if left.prepared_by is None:
+            self._step.train(left.batch, left.is_last)
+        elif not self._is_skipped_now(left.batch, left.prepared_by):
+            self._step.train(left.batch, left.is_last, self._repeat)
+
+    def _is_skipped_now(self, batch: Any, prepared_by: Route) -> bool:
+        """A hook that has joined since the error may leave the batch out."""
+        inputs, targets = split(batch)
+        newcomers = tuple(handler for handler in self._wants[BatchPrepared] if handler not in prepared_by)
+        directives: list[HookDirective] = []
+        event = BatchPrepared(self._sender.access, self._sender.identity(), inputs=inputs, targets=targets)
+        (self._sender.agreement.dispatch if self._sender.agreement else dispatch)(newcomers, event, directives, [])
+        self._sender.carry_out(directives, BatchPrepared)
+        is_skipped = self._pending.skip_batch
+        if is_skipped:
+            self._pending.batch_done()
+        return is_skipped
 
     def _finish(self, left: Passed) -> None:
         kind = self._sender.unfinished.among(BackwardCompleted, *e.OPTIMIZER_EVENTS, BatchCompleted)
@@ -123,13 +140,11 @@ class Retry:
             with suppress(BatchSkipped):
                 passed = self._step.passes.wrapped(batch, inputs, targets, is_last, due)
         except Exception as error:
-            if self._replicas or (self._step.passes.left_gradients and self._step.window.size):
-                raise
-            if not self._step.window.size:
-                gradients.drop_gradients(gradients.parameters_of(self._sender.access.optimizers))
-            self._step.passes.left_gradients = False
-            warn(f"Batch {number} raised {error!r} again. It is left out, and the run goes on.")
-            raise BatchSkipped from None
+            error.add_note(
+                f"Batch {number} has raised before. To leave it out, call fit again after trainer.hooks.register("
+                "hl.TrainingDirective(skip_batch=True) | hl.on(hl.BatchPrepared) | hl.once())"
+            )
+            raise
         if counts_wrappers or self._side_effects(hooks) != before:
             warn(
                 f"The run is not exact: an error cut off the pass over batch {number}, which has now drawn its random "

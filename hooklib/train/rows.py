@@ -9,6 +9,7 @@ from typing import Any
 from attrs import field, frozen, validators
 
 from hooklib.backend.data.batches import no_batches
+from hooklib.backend.randomness import preserved_randomness
 from hooklib.core import checks
 from hooklib.core.errors import MetricNotFoundError, warn
 from hooklib.core.events import WeightsNeeded
@@ -32,13 +33,14 @@ class Plan:
     validate_unit: str | None
     report_every: int | None = field(validator=_COUNT)
     has_validation: bool
+    validate_first: bool = False
 
     def __attrs_post_init__(self) -> None:
         if self.max_epochs is None and self.max_steps is None:
             raise ValueError("fit needs a limit: pass max_epochs or max_steps.")
         if self.validate_unit is not None:
             checks.choice("validate_unit", self.validate_unit, ("epoch", "step"))
-        if not self.has_validation and (self.validate_every or self.validate_unit):
+        if not self.has_validation and (self.validate_every or self.validate_unit or self.validate_first):
             raise ValueError("There is no validation data to schedule. Pass it: fit(train, val, ...).")
         if self.max_steps and self.validate_every and not self.validate_unit:
             raise ValueError("With max_steps, say what validate_every counts: validate_unit='step' or 'epoch'.")
@@ -48,7 +50,9 @@ class Plan:
         epochs = (self.max_epochs or 1) - position.epochs_done
         if isinstance(train, Iterator) and epochs > 1 and self.max_steps is None:
             raise no_batches("From its second epoch on, the training data")
-        if isinstance(val, Iterator) and (epochs > (self.validate_every or 1) or self.validate_unit == "step"):
+        if isinstance(val, Iterator) and (
+            epochs > (self.validate_every or 1) or self.validate_unit == "step" or self.validate_first
+        ):
             raise no_batches("From the second validation on, the validation data")
 
     def validates_at(self, unit: str, count: int) -> bool:
@@ -94,6 +98,12 @@ class RowSchedule:
     @property
     def validation_data(self) -> list[Any]:
         return list(self._sets.values())
+
+    def add_baseline(self) -> None:
+        """A row of epoch 0, unless the run has begun. Its hooks leave the random streams as they were."""
+        if self._plan.validate_first and not self._position.epoch and not self._run.history.rows:
+            with preserved_randomness(self._run.access.device):
+                self._add(validate=True, mid_epoch=False)
 
     def add_due_row(self) -> float:
         """Between two updates. Returns the step of the next row."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from hooklib.backend import gradients, scalers, trees
 from hooklib.backend.data.batches import join, split
 from hooklib.backend.replicas import ExtraParameters
+from hooklib.core.dispatch.calling import Route
 from hooklib.core.events import BackwardCompleted, BatchCompleted, BatchPrepared, LossComputed
 from hooklib.run.diagnostics import SkipStreak
 from hooklib.run.lifecycle import Lifecycle
@@ -31,7 +32,7 @@ class Unpassed:
 
     batch: Any
     is_last: bool
-    prepared: bool  # whether hooks have had it
+    prepared_by: Route | None  # the hooks that have had it, unless that was cut off too
 
 
 @frozen
@@ -98,7 +99,7 @@ class TrainStep:
             self._skips.add(self._position.global_batch_step, self._pending.skipper)
             return
         except BaseException:
-            self.left = Unpassed(batch, is_last, prepared)
+            self.left = Unpassed(batch, is_last, wants[BatchPrepared] if prepared else None)
             raise
         loss = loss.data
         if wants[LossComputed] or not self._objective.gives_a_new_scalar:
@@ -122,7 +123,7 @@ class TrainStep:
 
     def in_scope(self, batch: Any, is_last: bool) -> None:
         """The same inside the `around("batch")` hooks."""
-        self.left = Unpassed(batch, is_last, prepared=False)
+        self.left = Unpassed(batch, is_last, prepared_by=None)
         with self._sender.scope("batch"):
             self.left = None
             self.train(batch, is_last)

@@ -37,8 +37,10 @@ from hooklib.run.history.history import History
 from hooklib.run.host import NO_FOLDER, Lacks, OwnHost, without
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.optimizers import Optimizers
+from hooklib.run.saving.autosave import checked_interval
 from hooklib.run.saving.checkpoints import Resume
 from hooklib.run.saving.saver import FolderSaver
+from hooklib.run.signals import Signals
 from hooklib.run.state import Position, RunState
 from hooklib.train import parallel, rate_search
 from hooklib.train.loop import Loop, LoopState
@@ -92,6 +94,10 @@ class Trainer:
         metric_names: Metrics that a hook adds by editing rows, so that others may watch them. `measure` needs none.
         save_frozen: If false, checkpoints leave out the parameters that have never changed.
         save_in_background: Whether a save is written while training goes on. It costs a copy in host memory.
+        state: Further state by name, which checkpoints keep and restore in place, as in `attach`. A `loss_fn` or
+            `step_fn` with `state_dict` and `load_state_dict` is saved without this.
+        autosave: With a folder, the run saves by itself once it has trained for so many seconds without a
+            checkpoint that it can resume from. It keeps one such file. None turns that off.
 
     >>> trainer = Trainer(model, optimizer, loss_fn, hooks=[hl.EarlyStopping(patience=3)], progress=False)
     >>> trainer.fit(train, val, max_epochs=2).columns
@@ -121,6 +127,8 @@ class Trainer:
         metric_names: Iterable[str] | None = None,
         save_frozen: bool = True,
         save_in_background: bool = False,
+        state: Mapping[str, Any] | None = None,
+        autosave: float | None = 600.0,
     ) -> None:
         _check_torch_objects(model, optimizer)
         if keep_last is not None:
@@ -152,7 +160,9 @@ class Trainer:
             model=network,
             scaler=self._precision.scaler,
             saver=saver,
+            user_state=_with_the_objectives(state, self._objective),
             save_frozen=save_frozen,
+            autosave=checked_interval(autosave, saver is not None),
             profile=profile,
             defaults=_default_hooks(optimizer, progress),
         )
@@ -201,6 +211,7 @@ class Trainer:
         validate_unit: Unit | None = None,
         report_every: int | None = None,
         resume: Resume = False,
+        validate_first: bool = False,
     ) -> History:
         """Train until a limit is reached or a hook says stop, and return the history.
 
@@ -213,13 +224,14 @@ class Trainer:
             validate_unit: Whether that counts each "epoch", the default, or each "step".
             report_every: Add a row of training values after this many steps, too.
             resume: True for the newest good checkpoint in `checkpoint_dir`, if there is one, or the path of one.
+            validate_first: Whether to validate before the first update too, in a row of epoch 0 that monitors check.
         """
-        plan = Plan(max_epochs, max_steps, validate_every, validate_unit, report_every, val is not None)
+        plan = Plan(max_epochs, max_steps, validate_every, validate_unit, report_every, val is not None, validate_first)
         if max_steps and self._unit_unsaid:
             raise ValueError("With max_steps, say what the scheduler counts: schedule_unit='step' or 'epoch'.")
         check_data("The training data", train)
         run = self._run
-        course = Course(run, max_epochs, max_steps)
+        course = Course(run, Signals(run.ranks), max_epochs, max_steps)
         run.sender.use_host(without(self._host, _NO_VALIDATION) if val is None else self._host)
         with self._evaluator.beside(train), course.to_the_end():
             loop = self._assemble(plan, course, train, val, resume)
@@ -324,7 +336,7 @@ class Trainer:
         run = self._run
         feed = loop.feed
         passes = functools.partial(_passes, feed, run.position, self._evaluator)
-        run.checkpoints.include(loop.state_dict)
+        run.checkpoints.include(loop)
         run.position.accumulate(self._accumulate)
         if self._left_off.random:
             randomness.restore(self._left_off.random, self._device)
@@ -364,7 +376,17 @@ class Trainer:
             self._run.epoch_watch.warn("on an iterator the whole run is one epoch")
 
 
-_ARGUMENTS = inspect.signature(Trainer).parameters.keys() - {"hooks"}
+_ARGUMENTS = inspect.signature(Trainer).parameters.keys() - {"hooks", "state", "autosave"}  # users may have these names
+
+
+def _with_the_objectives(state: Any, objective: Objective) -> Any:
+    if not isinstance(state, Mapping | None):
+        return state  # which is refused
+    given = dict(state or {})
+    unlisted = {
+        name: owner for name, owner in objective.own_state().items() if id(owner) not in map(id, given.values())
+    }
+    return unlisted | given
 
 
 def _default_hooks(optimizer: Any, progress: bool) -> list[TrainerHook]:

@@ -165,8 +165,8 @@ def test_views_escape_users_text():
 
 
 def test_a_run_refuses_a_new_hook_only_while_it_lives():
-    registry, on_batches = hl.HookRegistry(), print | hl.on(hl.BatchPrepared)
-    with hl.attach(registry) as run, pytest.raises(ValueError, match="BatchPrepared"):
+    registry, on_batches = hl.HookRegistry(), print | hl.on(hl.BackwardCompleted)
+    with hl.attach(registry) as run, pytest.raises(ValueError, match="BackwardCompleted"):
         registry.register(on_batches)
     registry.register(on_batches)
     assert registry.hooks == [on_batches] == run.hooks.hooks

@@ -42,12 +42,9 @@ def test_a_break_on_a_stop_is_the_same_as_none(within):
 
 
 @both_ways
-def test_after_any_other_break_a_warning_points_to_restore(within):
-    with pytest.warns(hl.HooklibWarning, match=r"EarlyStopping has not restored.*\.restore\(\)"):
-        model, reasons, stopper = walk(lambda _, epoch: epoch == 3, within=within)
-    assert (model.w.item(), reasons) == (3, ["interrupted"])
-    stopper.restore()
-    assert model.w.item() == 2
+def test_any_other_break_restores_the_best_weights_too(within):
+    model, reasons, _ = walk(lambda _, epoch: epoch == 3, within=within)
+    assert (model.w.item(), reasons) == (2, ["interrupted"])
 
 
 def test_an_error_at_such_a_close_is_not_lost():

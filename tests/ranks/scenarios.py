@@ -567,7 +567,7 @@ def a_list_of_optimizers_is_one_update():
 @scenario
 def a_rank_that_waits_in_report_says_what_to_do():
     with pytest.MonkeyPatch.context() as patch, hl.attach([]) as run:
-        patch.setattr("hooklib.run.run._LONG_WAIT", 0.05)
+        patch.setattr("hooklib.run.reports._LONG_WAIT", 0.05)
         if RANK == 0:
             with pytest.warns(hl.HooklibWarning, match=r"must call run.report\(\)"):
                 run.report(val_loss=1)

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.xdist_group("torchrun")
 def torchrun(folder, *arguments):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", scenarios.__file__, *arguments]
-    paths = os.pathsep.join(map(str, [TESTS, TESTS / "adapters"]))
+    paths = os.pathsep.join(map(str, [TESTS, TESTS / "adapters", TESTS / "laws"]))
     environment = os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     if sys.platform == "linux":
         environment["GLOO_SOCKET_IFNAME"] = "lo"

@@ -108,12 +108,13 @@ def test_a_mid_epoch_checkpoint_with_every_stateful_hook_resumes(release):
 ONLY_IN_OUR_OWN = [
     "outside",
     "state",
+    *("state_identities", "resumable", "autosave", "lineage", "/loop/feed/before_latest"),
     *("/loop/feed/failed", "/loop/feed/strayed"),
     *("/hooks/mean/wrapped/added_at/0", "/hooks/mean/wrapped/added_at/1", "/hooks/mean/wrapped/before"),
 ]
 
 
-def in_version_2(keys):
+def in_version_3(keys):
     orders = ["/orders/best_saves", "/orders/snapshots", "/orders/rollback"]
     rates = ["per_step", "loop_writes", "written_over_a_cut", "groups/0/built", "groups/0/written"]
     return sorted(
@@ -132,12 +133,12 @@ def in_version_2(keys):
     )
 
 
-def test_a_checkpoint_is_written_with_the_keys_of_version_2():
+def test_a_checkpoint_is_written_with_the_keys_of_version_3():
     samples.with_every_stateful_hook("run")[1]()
     written = torch.load(next(Path("run").glob("mid-*")))
     keys = samples.keys_of(torch.load(FIXTURES / "0.1.0" / "mid-epoch.pt"))
     keys = [key for key in keys if not re.match(r"/hooks/.*/0\.bias", key)]  # which is frozen
-    assert samples.keys_of(written) == in_version_2([*keys, *ONLY_IN_OUR_OWN])
+    assert samples.keys_of(written) == in_version_3([*keys, *ONLY_IN_OUR_OWN])
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -155,9 +156,9 @@ def test_the_hooks_state_in_a_hosts_checkpoint_resumes(name, release):
 
 
 @pytest.mark.parametrize("name", HOSTS)
-def test_a_hosts_checkpoint_is_written_with_the_keys_of_version_2(name):
+def test_a_hosts_checkpoint_is_written_with_the_keys_of_version_3(name):
     getattr(hosts, name)(samples.host_job("run", 3))
-    assert samples.keys_of(HOSTS[name](Path("run"))) == in_version_2(
+    assert samples.keys_of(HOSTS[name](Path("run"))) == in_version_3(
         samples.keys_of(HOSTS[name](FIXTURES / "0.1.0" / name))
     )
 

@@ -187,7 +187,7 @@ def test_emit_returns_the_changed_event_and_the_directive():
 @pytest.mark.parametrize(
     ("hook", "problem"),
     [
-        (hl.map_loss(max), r"max needs LossComputed, which your loop never sends.*emits=\[LossComputed\]"),
+        (id | hl.capture("0"), r"id needs ForwardCompleted, which your loop never sends.*emits=\[ForwardCompleted\]"),
         (print | hl.call_every(2, unit="step"), "print needs OptimizerStepCompleted.*optimizer="),
         (hl.saving_hook, "saving_hook asks for save_tags.*checkpoint_dir"),
         (hl.SAM(), "SAM needs wrap_step"),

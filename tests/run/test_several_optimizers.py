@@ -95,7 +95,8 @@ def test_a_list_under_a_scaler_needs_that_scaler():
 
 
 def test_a_save_holds_no_half_round():
-    gan(dict, hooks=[at_attempt(2, hl.save("asked"), hl.OptimizerStepCompleted)], checkpoint_dir="run")
+    with pytest.warns(hl.HooklibWarning, match="run.batches"):
+        gan(dict, hooks=[at_attempt(2, hl.save("asked"), hl.OptimizerStepCompleted)], checkpoint_dir="run")
     assert {name: value.item() for name, value in hl.load_weights("run", tag="asked").items()} == {"g.w": -2, "d.w": -2}
 
 

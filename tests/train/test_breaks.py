@@ -2,12 +2,10 @@
 
 import contextlib
 import dataclasses
-import inspect
 import itertools
 import signal
 from pathlib import Path
 
-import broken_runs
 import pytest
 import torch
 from kit import at_batch, batches, dataset, loader, mlp, recorder, same_weights, sgd, slope_trainer, slopes, trainer
@@ -20,30 +18,6 @@ import hooklib as hl
 from hooklib.core.events import EVENTS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:This DataLoader will create")
-
-
-@pytest.mark.parametrize("first_seed", range(0, 80, 10))
-def test_random_jobs_resume_to_the_unbroken_run(first_seed):
-    comparisons = [broken_runs.compare(seed) for seed in range(first_seed, first_seed + 10)]
-    assert [(one.words, one.differences) for one in comparisons if one.verdict == "wrong"] == []
-    assert sum(one.verdict == "exact" for one in comparisons) >= 8
-
-
-def test_the_random_jobs_draw_from_every_built_in_hook():
-    def is_a_hook(value):
-        if inspect.isclass(value):
-            return issubclass(value, hl.TrainerHook)
-        returned = getattr(value, "__annotations__", {}).get("return", "")
-        return isinstance(value, hl.TrainerHook) or returned.startswith(("TrainerHook", "TrainingDirective"))
-
-    builders = {"TrainerHook", "Hook", "StaticHook", "CallEvery", "chain", "merge", "from_config"}
-    drawn = [getattr(hl, name, None) for name in {*broken_runs.HOOKS, *broken_runs.DISPLAYS, *builders}]
-    assert [name for name in hl.__all__ if is_a_hook(getattr(hl, name)) and getattr(hl, name) not in drawn] == []
-
-
-def test_the_comparison_notices_state_that_is_lost(monkeypatch):
-    monkeypatch.setattr(broken_runs.Tally, "load_state_dict", lambda self, state: None)
-    assert any(broken_runs.compare(seed).verdict == "wrong" for seed in range(10))
 
 
 def sigterm():
@@ -148,12 +122,27 @@ def test_after_an_error_at_any_event_fit_loses_and_doubles_nothing(kind, place, 
     same_weights(broken.model, unbroken.model)
 
 
-def test_a_hook_that_raises_again_is_passed_over():
+def test_a_hook_that_raises_again_raises_until_it_is_removed():
     fitted = trainer(at_batch(2, lambda: 1 / 0, hl.BatchCompleted))
-    with pytest.raises(ZeroDivisionError):
-        fitted.fit(batches(), max_epochs=1)
-    with pytest.warns(hl.HooklibWarning, match="ZeroDivisionError.* again"):
-        assert fitted.fit(batches(), max_epochs=1) == trainer().fit(batches(), max_epochs=1)
+    for _ in range(3):
+        with pytest.raises(ZeroDivisionError) as caught:
+            fitted.fit(batches(), max_epochs=1)
+    assert "trainer.hooks.remove('<lambda>')" in caught.value.__notes__[0]
+    fitted.hooks.remove("<lambda>")
+    assert fitted.fit(batches(), max_epochs=1) == trainer().fit(batches(), max_epochs=1)
+
+
+def test_a_batch_that_raises_again_raises_until_it_is_skipped_as_its_note_says():
+    good = batches(3)
+    data = [good[0], (torch.ones(8, 5), good[0][1]), *good[1:]]
+    fitted = trainer()
+    for _ in range(3):
+        with pytest.raises(RuntimeError, match="shapes") as caught:
+            fitted.fit(data, max_epochs=1)
+    eval(caught.value.__notes__[-1].partition(" after ")[2], {"trainer": fitted, "hl": hl})
+    expected = trainer()
+    assert fitted.fit(data, max_epochs=1).rows == expected.fit(good, max_epochs=1).rows
+    same_weights(fitted.model, expected.model)
 
 
 @pytest.mark.parametrize("read", [1, 14, 40])

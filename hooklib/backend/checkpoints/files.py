@@ -24,14 +24,17 @@ from hooklib.core.text import writing
 INDEX = "state.pt"  # in the folder of a sharded checkpoint: all but the shards
 
 
-def write(path: Path, state: dict[str, Any], ranks: Ranks) -> None:
-    """Write to a temporary name, flush to disk, then rename. Every rank calls this."""
+def write(path: Path, state: dict[str, Any], ranks: Ranks, as_a_trial: bool = False) -> None:
+    """Write to a temporary name, flush to disk, then rename, or in a trial delete. Every rank calls this."""
     temporary = path.with_name(f".{path.name}.tmp")
     sharded = path.suffix == shards.SUFFIX
 
     def finish() -> None:
-        with writing.whole_or_unchanged(path, temporary):
-            _save(state, temporary / INDEX if sharded else temporary)
+        _save(state, temporary / INDEX if sharded else temporary)
+        if as_a_trial:
+            writing.delete(temporary)
+        else:
+            writing.put_in_place(temporary, path)
 
     try:
         if sharded:
@@ -79,12 +82,12 @@ def read(path: Path, model: Any, ranks: Ranks, only: tuple[str, ...] | None = No
     """A verified checkpoint, with its shards laid out as `model`'s parameters are."""
     state = peek(path)
     state = {key: value for key, value in state.items() if only is None or key in only}
-    state = _off_the_file(state)
+    state = off_the_file(state)
     return shards.read(path, state, model, ranks) if path.is_dir() else state
 
 
-def _off_the_file(state: dict[str, Any]) -> dict[str, Any]:
-    """What is stored once is copied once."""
+def off_the_file(state: dict[str, Any]) -> dict[str, Any]:
+    """A copy in memory, which no later change to the file can reach. What is stored once is copied once."""
     tensors = {identity_of(leaf): leaf for leaf in trees.tree_leaves(state) if isinstance(leaf, torch.Tensor)}
     copies = {key: tensor.clone() for key, tensor in tensors.items()}
     copied = trees.tree_map(lambda leaf: copies[identity_of(leaf)] if isinstance(leaf, torch.Tensor) else leaf, state)

@@ -1,30 +1,64 @@
-"""A run's folder of checkpoints: naming them, finding the newest good one, and deleting old ones."""
+"""A run's folder of checkpoints: locking it, naming them, and reading what they say of themselves."""
 
 from __future__ import annotations
 
 import gc
 import os
 import re
+import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import filelock
+from attrs import frozen
 
 from hooklib.backend.checkpoints import files
 from hooklib.backend.checkpoints.storable import DamagedError
+from hooklib.core import checks
 from hooklib.core.errors import CheckpointError, warn
 from hooklib.core.text import writing
 
 DEFAULT_TAG = "checkpoint"
-_NAME = re.compile(r"(?P<tag>[^.].*)-(?P<serial>\d{6,})-epoch\d+-step\d+\.(pt|dcp)")
+_NAME = re.compile(r"(?P<tag>[^.].*)-(?P<serial>\d{6,})-epoch(?P<epoch>\d+)-step(?P<step>\d+)\.(pt|dcp)")
+
+
+@frozen
+class Header:
+    """What a checkpoint says of itself."""
+
+    run_id: str
+    version: int
+    seconds: float
+    finite: bool
+    resumable: bool  # if not, it is marked: it has the weights, but the run cannot go on from it exactly
+    is_autosave: bool
+
+    @classmethod
+    def of(cls, state: Mapping[str, Any]) -> Header:
+        flags = state.get("finite", True), state.get("resumable", True), state.get("autosave", False)
+        return cls(state["run_id"], state["version"], state["seconds"], *flags)
+
+
+@frozen
+class Name:
+    tag: str
+    serial: int
+    place: tuple[int, int]  # the epoch and the step
+
+    @classmethod
+    def of(cls, name: str) -> Name:
+        match = _NAME.fullmatch(name)
+        assert match
+        return cls(match["tag"], int(match["serial"]), (int(match["epoch"]), int(match["step"])))
 
 
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = checks.local_path("The place of checkpoints", path).absolute()
         self._lock: _Lock | None = None
-        self._headers: dict[Path, dict[str, Any]] = {}  # so that none is read twice, and ours not at all
+        self._headers: dict[str, Header | None] = {}  # so that none is read twice, and ours not at all
 
     def open(self) -> None:
         """Create and lock the folder, and clear away what a killed writer has left."""
@@ -32,10 +66,14 @@ class Folder:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = _Lock(self.path)
+            self._try_a_write()
         except CheckpointError:
             raise
         except OSError as error:
-            raise CheckpointError(f"Cannot write to {self.path}: {error}. Choose another checkpoint_dir.") from error
+            self.close()
+            raise CheckpointError(
+                f"Cannot write to {self.path}: {error}. Make room, or choose another checkpoint_dir."
+            ) from error
         for path in self.path.glob(".*.tmp"):
             if _NAME.fullmatch(path.name[1:-4]):
                 writing.delete(path)
@@ -60,12 +98,12 @@ class Folder:
         return [path for _, path in sorted(found, reverse=True)]
 
     def next_path(self, tag: str | None, epoch: int, step: int, suffix: str) -> Path:
-        serial = max((int(_match(path)["serial"]) for path in self.listing()), default=0) + 1
+        serial = max((Name.of(path.name).serial for path in self.listing()), default=0) + 1
         return self.path / f"{tag or DEFAULT_TAG}-{serial:06d}-epoch{epoch}-step{step}{suffix}"
 
     def newest_good(self, tag: str | None = None) -> Path | None:
         """None only if there never was one."""
-        candidates = [path for path in self.listing() if tag in (None, _match(path)["tag"])]
+        candidates = [path for path in self.listing() if tag in (None, Name.of(path.name).tag)]
         for path in candidates:
             try:
                 files.verify(path)
@@ -83,28 +121,45 @@ class Folder:
     def check_owner(self, run_id: str) -> None:
         """Refuse a folder that holds the checkpoints of another run."""
         paths = self.listing()
-        owner = next(filter(None, (_header(path).get("run_id") for path in paths)), None)
-        if paths and owner != run_id:
+        header = next(filter(None, (self.header(path.name) for path in paths)), None)
+        if paths and (header is None or header.run_id != run_id):
             raise CheckpointError(
                 f"{self.path} holds the checkpoints of another run. Go on from them with resume=True, "
                 "or choose an empty checkpoint_dir."
             )
 
-    def remember(self, path: Path, run_id: str, finite: bool) -> None:
-        self._headers[path] = {"run_id": run_id, "finite": finite}
+    def check_room(self, needed: int) -> None:
+        """Some mounts tell nothing of their size."""
+        total, _, free = shutil.disk_usage(self.path)
+        if total and free < needed:
+            raise CheckpointError(
+                f"The disk of {self.path} has {free:,} bytes free, and the weights alone take {needed:,}. "
+                "Make room, or choose another checkpoint_dir."
+            )
+
+    def header(self, name: str) -> Header | None:
+        """None if the file cannot be read."""
+        if name not in self._headers:
+            try:
+                self._headers[name] = Header.of(files.peek(self.path / name))
+            except DamagedError:
+                self._headers[name] = None
+        return self._headers[name]
+
+    def remember(self, name: str, header: Header) -> None:
+        self._headers[name] = header
 
     def remove(self, path: Path) -> None:
-        self._headers.pop(path, None)
+        self._headers.pop(path.name, None)
         if path.exists():
             writing.delete(path.rename(path.with_name(f".{path.name}.tmp")))  # so that none is ever half there
 
-    def of_the_run(self, newest: Path, run_id: str) -> dict[str, bool]:
-        """This run's checkpoints with the tag of `newest`, newest first: by name, whether its weights are finite."""
-        tagged = [path for path in self.listing() if _match(path)["tag"] == _match(newest)["tag"]]
-        self._headers |= {path: _header(path) for path in tagged if path not in self._headers}
-        return {
-            path.name: self._headers[path]["finite"] for path in tagged if self._headers[path].get("run_id") == run_id
-        }
+    def _try_a_write(self) -> None:
+        trial = self.path / ".hooklib.trial"
+        try:
+            trial.write_bytes(bytes(512))
+        finally:
+            trial.unlink(missing_ok=True)
 
 
 class _Lock:
@@ -151,17 +206,3 @@ def locate(path: str | os.PathLike[str], tag: str | None = None) -> Path:
     if found := folder.newest_good(tag):
         return found
     raise CheckpointError(f"There is no checkpoint{f' with the tag {tag!r}' if tag else ''} in {folder.path}.")
-
-
-def _match(path: Path) -> re.Match[str]:
-    match = _NAME.fullmatch(path.name)
-    assert match
-    return match
-
-
-def _header(path: Path) -> dict[str, Any]:
-    try:
-        state = files.peek(path)
-    except DamagedError:
-        return {}
-    return {"run_id": state["run_id"], "finite": state.get("finite", True)}

@@ -29,7 +29,8 @@ class Health:
 
     def is_finite(self, checkpoint: Mapping[str, Any], trained: set[str]) -> bool:
         """Whether this rank's part of its weights is."""
-        saved = {name: value for name, value in checkpoint.get("model", {}).items() if _is_judged(value)}
+        live = checkpoint.get("model", {}) | checkpoint.get("live_weights", {})
+        saved = {name: value for name, value in live.items() if _is_judged(value)}
         strict = [value for name, value in saved.items() if name in trained]
         strict += filter(_is_judged, trees.tree_leaves(checkpoint.get("outside", {})))
         others = [value for name, value in saved.items() if name not in trained and name not in self._meant]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from hooklib.backend.checkpoints import storable
+from hooklib.backend.checkpoints.files import off_the_file
 from hooklib.backend.wrappers import plain_name
 from hooklib.core.errors import CheckpointError, require
 
@@ -52,7 +53,8 @@ def newest_tagged(folder: Path, tag: str) -> Path | None:
 def _parts(weights: Mapping[str, Any], content: Any) -> dict[str, Weights]:
     model = {plain_name(name): value for name, value in weights.items()}
     parts = {"averaged": _average_in(content), "best_saves": _entry(content, "best_saves")}
-    return parts | ({"model": model} if model else {})
+    copied: dict[str, Weights] = off_the_file(parts | ({"model": model} if model else {}))
+    return copied
 
 
 def _entry(content: Any, key: str) -> Weights:

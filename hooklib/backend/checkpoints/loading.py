@@ -9,6 +9,7 @@ from typing import Any
 from hooklib.backend.checkpoints import files, hosts
 from hooklib.backend.checkpoints.folder import locate
 from hooklib.backend.ranks import Ranks
+from hooklib.core import checks
 from hooklib.core.errors import CheckpointError, warn
 
 
@@ -27,7 +28,7 @@ def load_weights(path: str | os.PathLike[str], *, tag: str | None = None, averag
     >>> model.load_state_dict(load_weights("run"))
     <All keys matched successfully>
     """
-    given = Path(path).expanduser()
+    given = checks.local_path("load_weights' path", path)
     newest = hosts.newest_tagged(given, tag) if tag else None
     state = _read(newest or given, tag)
     if tag and given.is_dir() and (ranked := state.get("best_saves", {}).get(tag)):

@@ -16,7 +16,7 @@ from hooklib.backend import trees
 from hooklib.backend.wrappers import is_sharded
 from hooklib.core.errors import CheckpointError
 
-VERSION = 2
+VERSION = 3
 HEADER = {"format": "hooklib.checkpoint", "version": VERSION}
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
 _SAVED_IN_PLACE = ("cpu", "cuda", "mps", "meta")  # torch.save copies these to the host one at a time

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hooklib.backend import trees
+from hooklib.core.errors import NoBatchesError
 
 _TARGET_KEYS = ("labels", "targets")
 
@@ -22,8 +23,8 @@ def check_data(name: str, data: Any) -> None:
         )
 
 
-def no_batches(name: str) -> ValueError:
-    return ValueError(
+def no_batches(name: str) -> NoBatchesError:
+    return NoBatchesError(
         f"{name} has no batch: it is empty, or is an iterator that has been used up. "
         "Pass something that can be gone over again, such as a DataLoader or a list."
     )

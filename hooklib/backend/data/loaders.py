@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from hooklib.backend import randomness, trees
+from hooklib.backend.wrappers import is_a
 
 
 def parts_of(data: Any) -> list[Any]:
@@ -44,17 +45,24 @@ def generators_of(data: Any) -> list[Any]:
 
 
 def is_stateful(data: Any) -> bool:
-    return hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+    """Accelerate's loaders have the methods even where the loader inside them has not."""
+    has_the_methods = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+    return has_the_methods and bool(_attributes(data).get("use_stateful_dataloader", True))
 
 
-@contextmanager
-def preserved_generators(data: Any) -> Iterator[None]:
-    states = [(generator, randomness.state_of(generator)) for generator in generators_of(data)]
-    try:
-        yield
-    finally:
-        for generator, state in states:
-            randomness.set_state(generator, state)
+def reads_ahead(data: Any) -> bool:
+    """Whether it has loaded the next batch by the time that it gives one, as Accelerate's loaders have."""
+    return is_a(data, "DataLoaderStateMixin")
+
+
+def epoch_counters(data: Any) -> dict[str, int]:
+    """Accelerate's and Fabric's loaders count their epochs themselves, from 0 in each process."""
+    name = "iteration" if reads_ahead(data) else "_num_iter_calls"
+    return {name: _attributes(data)[name]} if name in _attributes(data) else {}
+
+
+def preserved_generators(data: Any) -> AbstractContextManager[None]:
+    return randomness.preserved_states(generators_of(data))
 
 
 @contextmanager

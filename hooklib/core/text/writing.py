@@ -8,8 +8,8 @@ import io
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -37,23 +37,32 @@ def replace_file(path: Path, text: str) -> None:
     path = path.expanduser().resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    with whole_or_unchanged(path, temporary), open(temporary, "w", encoding="utf-8", newline="") as file:
-        file.write(text)
-        flush(file)
-
-
-@contextmanager
-def whole_or_unchanged(path: Path, temporary: Path) -> Iterator[None]:
-    """Write and flush the file or folder `temporary` in here. It then takes the place of `path`."""
     try:
-        yield
-        if temporary.is_dir():
-            _flush_folder(temporary)
-        os.replace(temporary, path)
+        with open(temporary, "w", encoding="utf-8", newline="") as file:
+            file.write(text)
+            flush(file)
+        put_in_place(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def append_to_file(path: Path, text: str) -> None:
+    """All of `text` or, as on a full disk, none."""
+    size = path.stat().st_size
+    try:
+        with open(path, "a", encoding="utf-8", newline="") as file:
+            file.write(text)
     except BaseException:
         with suppress(OSError):  # which has the same cause as the error in hand
-            delete(temporary)
+            os.truncate(path, size)
         raise
+
+
+def put_in_place(temporary: Path, path: Path) -> None:
+    """Let a flushed file or folder take the place of `path`, so that no crash leaves anything in between."""
+    if temporary.is_dir():
+        _flush_folder(temporary)
+    os.replace(temporary, path)
     _flush_folder(path.parent)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import chardet
 
+from hooklib.core import checks
 from hooklib.reporting.logs import records, tables, tensorboard
 from hooklib.reporting.logs.epochs import Row
 
@@ -20,7 +21,7 @@ _ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32
 
 def read(path: str | os.PathLike[str]) -> list[Row] | dict[str, Any]:
     """The rows of another tool's log. A file that has a format of its own, as hooklib's do, comes as a dict."""
-    file = Path(path).expanduser()
+    file = checks.local_path("A log's path", path)
     if tensorboard.holds_events(file):
         return tensorboard.rows(file)
     text = _decoded(file)

@@ -6,10 +6,10 @@ import json
 import math
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 from hooklib.backend import trees
+from hooklib.core import checks
 from hooklib.core.text import writing
 from hooklib.reporting import views
 from hooklib.reporting.logs import reading as logs
@@ -20,7 +20,7 @@ _ONLY_ROWS: dict[str, Any] = {"decisions": [], "stop_reason": None, "notes": [],
 
 
 def save(data: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    target = Path(path)
+    target = checks.local_path("A history's path", path)
     if target.suffix.lower() == ".csv":
         writing.replace_file(target, writing.as_csv(data["rows"], views.columns(data["rows"])))
     elif target.suffix.lower() == ".json":

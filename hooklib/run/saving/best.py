@@ -26,6 +26,7 @@ class BestSaves:
         self._shown = shown
         self._path_of = path_of
         self._rankings: dict[str, _Ranking] = {}
+        self._needed: set[str] = set()  # by the last checkpoint that the run can resume from
 
     def add(self, save: BestSave, path: Location | None, averaged: bool) -> None:
         name = Path(str(path or "")).name
@@ -39,10 +40,14 @@ class BestSaves:
     def names(self) -> set[str]:
         return {entry[1] for ranking in self._rankings.values() for entry in ranking.kept}
 
+    def rely_on_these(self) -> None:
+        """A checkpoint to resume from has the ranking as it is now. Its files stay until there is a later one."""
+        self._needed = self.names()
+
     def pop_dropped(self) -> list[Location]:
-        names = {name for ranking in self._rankings.values() for name in ranking.dropped} - self.names()
+        names = {name for ranking in self._rankings.values() for name in ranking.dropped} - self.names() - self._needed
         for ranking in self._rankings.values():
-            ranking.dropped = []
+            ranking.dropped = [name for name in ranking.dropped if name in self._needed]
         return list(filter(None, map(self._path_of, sorted(names))))
 
     def forget_missing(self) -> None:

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from attrs import astuple, frozen
+from attrs import astuple, evolve, frozen
 
+from hooklib.backend.ranks import Ranks
+from hooklib.backend.wrappers import is_module
 from hooklib.core.directive_fields import BestSave
 from hooklib.core.events import CheckpointSaved, CheckpointSaving
+from hooklib.run.saving import autosave
 from hooklib.run.saving.best import Location
 from hooklib.run.saving.snapshot import RunSerializer, Snapshot
 from hooklib.run.sender import Sender
 from hooklib.run.state import RunState
+
+if TYPE_CHECKING:
+    from hooklib.run.saving.row_weights import RowWeights
 
 Resume = bool | str | os.PathLike[str]
 __tracebackhide__ = True
@@ -63,71 +70,145 @@ class Saver:
                 self.remove(path)
 
 
+class LoopPart(Protocol):
+    """What the loop that drives a run adds to its checkpoints."""
+
+    def state_dict(self) -> Snapshot:
+        """Further keys, such as its place in the data."""
+
+    def is_resumable(self) -> bool:
+        """Whether it could go on exactly from a checkpoint of this moment. If not, that is marked."""
+
+
 @frozen
-class _Write:
+class _Save:
     tag: str | None
-    path: Location | None
-    is_best: bool
+    best: BestSave | None = None
+    is_marked: bool = False
+    is_autosave: bool = False
+    row: RowWeights | None = None
 
 
 class Checkpoints:
-    def __init__(self, saver: Saver, state: RunState, sender: Sender, serializer: RunSerializer) -> None:
+    """Carries out the saves that hooks ask for, the autosaves and the last one."""
+
+    def __init__(
+        self,
+        saver: Saver,
+        state: RunState,
+        sender: Sender,
+        serializer: RunSerializer,
+        ranks: Ranks,
+        interval: float | None,
+    ) -> None:
         self.saver = saver
+        self.autosave = autosave.Autosave(interval, state.clock, ranks)
+        self.owes_an_ordinary_save = False  # since the last was marked
         self._state = state
         self._sender = sender
         self._serializer = serializer
+        self._ranks = ranks
         self._best = serializer.best_saves
-        self._loop_state: Callable[[], Any] | None = None
-        self._at_the_top: Snapshot = {}
+        self._loop: LoopPart | None = None
+        self._rows: dict[str | None, RowWeights] = {}  # by the tag of a pending save
+        self._is_alone = False  # whether other ranks, and hooks, have no more say
         self._saved_at: object = None
+        self._progress_saved: object = self._progress()
         self._announced: object = None  # a save that hooks have heard of, and that is not yet written
-        self._unfinished: _Write | None = None  # one that the saver has been given, and that is not known to be safe
+        self._unfinished: tuple[_Save, Location | None] | None = None  # given to the saver, and not known to be safe
 
-    def include(self, loop_state: Callable[[], Any]) -> None:
-        """Until `close`, also save what the loop knows, such as its place in the data."""
-        self._loop_state = loop_state
+    def include(self, loop: LoopPart) -> None:
+        """Until `close`, also save what this loop knows."""
+        self._loop = loop
 
-    def keep_the_top(self) -> None:
-        """Until `forget_the_top`, checkpoints have the loop's own state as it is now, at the start of a pass."""
-        self._at_the_top = self._serializer.of_the_loop()
+    def keep_the_rows_weights(self, tags: Collection[str | None]) -> None:
+        """The row that was just added has asked for these saves, and the loop will go on before they are written."""
+        if tags and is_module(self._sender.access.model):
+            from hooklib.run.saving.row_weights import RowWeights
 
-    def forget_the_top(self) -> None:
-        self._at_the_top = {}
+            position = self._state.position
+            self._rows |= dict.fromkeys(tags, RowWeights.take(self._sender.access, position.epoch, position.step))
 
-    def save_requested(self) -> None:
+    def waits_for_a_row_at(self, step: int) -> bool:
+        return any(row.step == step for row in self._rows.values())
+
+    def has_an_earlier_rows_best(self) -> bool:
+        """Whether a row before the last update still waits for its `SaveBest`, which the next row would push out."""
+        rows = [self._rows[tag] for tag in self._state.pending.best_saves if tag in self._rows]
+        return any(row.step != self._state.position.step for row in rows)
+
+    def save_requested(self, marked: bool = False) -> None:
         pending = self._state.pending
         self.finish_writing(wait=False)
         while pending.saves:
-            tag, best = pending.pop_save()
+            tag, best = pending.pop_save(first=self._rows)
+            row = self._rows.pop(tag, None)
             try:
-                self._write(tag, best)
+                self._write(_Save(tag, best, marked or self._would_be_marked(), row=row))
             except BaseException:
                 pending.put_back_save(tag, best)
+                self._rows |= {tag: row} if row else {}
                 raise
             self.finish_writing(wait=False)
 
-    def save_last(self) -> None:
+    def save_if_due(self, may_skip: bool, may_autosave: Callable[[], bool]) -> None:
+        """At a point to resume from: the ordinary save that follows a marked one, or else the autosave."""
+        if self.owes_an_ordinary_save:
+            self._write(_Save(None))
+        elif self.autosave.is_due(may_skip) and self._progress() != self._progress_saved and may_autosave():
+            self._write(_Save(autosave.TAG, is_autosave=True))
+        self.finish_writing(wait=False)
+
+    def save_last(self, marked: bool = False) -> None:
         """Save because the run is ending, unless that was just done."""
         if self.saver.has_folder and self._saved_at != self._moment():
-            self._write(None, None)
+            self._write(_Save(None, is_marked=marked or self._would_be_marked()))
         self.finish_writing(wait=True)
+
+    def save_any_progress(self, marked: bool = False) -> None:
+        """The same, but only if there have been updates since the last checkpoint."""
+        if self._progress() != self._progress_saved:
+            self.save_last(marked)
+
+    def save_alone(self) -> None:
+        """The loop may have been left by an exception, and on this rank only. So all is marked, and nobody is asked."""
+        saver: Any = self.saver
+        if not saver.has_folder:
+            return
+        self._is_alone = self._ranks.size > 1
+        self._ranks = Ranks()
+        if saver.go_on_alone():
+            self.finish_writing(wait=True)
+            self.save_requested(marked=True)
+            self.save_any_progress(marked=True)
+            self.finish_writing(wait=True)
+
+    def try_the_last_save(self) -> None:
+        """Raise now what the last save would raise, where that could no longer reach the user."""
+        saver: Any = self.saver
+        position = self._state.position
+        self.finish_writing(wait=True)
+        path = saver.next_path(None, position.epoch, position.step)
+        saver.try_a_write(path, functools.partial(self._snapshot, _Save(None)))
 
     def finish_writing(self, wait: bool) -> None:
         """Once the last checkpoint is safe, delete what it replaces, and tell hooks."""
-        written = self._unfinished
-        if written is None:
+        if self._unfinished is None:
             return
+        save, path = self._unfinished
         is_done = self.saver.is_done(wait)
         self._state.pending.set_writing(not is_done)
         if not is_done:
             return
         self._unfinished = None
-        for path in self._best.pop_dropped():
-            self.saver.remove(path)
-        if not written.is_best:
-            self.saver.prune(written.tag, written.path, self._best.names())
-        if written.path and self._sender.can_send(CheckpointSaved):
-            self._sender.send(CheckpointSaved, path=written.path)
+        if not save.is_marked:
+            self._best.rely_on_these()
+        for dropped in self._best.pop_dropped():
+            self.saver.remove(dropped)
+        if not save.best:
+            self.saver.prune(save.tag, path, self._best.names())
+        if path and self._sender.can_send(CheckpointSaved) and not self._is_alone:
+            self._sender.send(CheckpointSaved, path=path)
 
     def finish_announcing(self) -> None:
         """After an error at `CheckpointSaved`, whose event is kept with its path, or in a write in the background."""
@@ -137,13 +218,21 @@ class Checkpoints:
 
     def check_can_save(self, whole: bool = True) -> None:
         """Raise now for state that a save would refuse. A `state_dict` that raises so early is left for then."""
-        loop: dict[Any, Any] = {("loop",): self._loop_state} if self._loop_state else {}
-        self._serializer.check_storable(whole, loop)
+        self._serializer.check_storable(whole, self._loop.state_dict if self._loop else dict)
 
-    def clean_up_after_load(self) -> None:
-        """A run that was killed may not have deleted all that the loaded checkpoint has replaced."""
+    def start_from(self, snapshot: Mapping[str, Any]) -> None:
+        """After a load. A run that was killed may not have deleted all that this checkpoint has replaced."""
         self._unfinished = None
+        self._rows = {}
+        if snapshot.get("owed"):
+            from hooklib.run.saving.row_weights import RowWeights
+
+            self._rows = {tag: RowWeights.load(self._sender.access, saved) for tag, saved in snapshot["owed"]}
+        self.owes_an_ordinary_save = False
+        self._progress_saved = self._progress()
+        self.autosave.restart()
         self._best.forget_missing()
+        self._best.rely_on_these()
         for path in self._best.pop_dropped():
             self.saver.remove(path)
 
@@ -151,46 +240,79 @@ class Checkpoints:
         self._saved_at = self._moment()
 
     def close(self) -> None:
-        self._loop_state = None
+        self._loop = None
         self.saver.close()
 
-    def _write(self, tag: str | None, best: BestSave | None) -> None:
-        position = self._state.position
+    def _would_be_marked(self) -> bool:
+        return self._loop is not None and not self._loop.is_resumable()
+
+    def _write(self, save: _Save) -> None:
         access = self._sender.access
+        place = save.row or self._state.position
         with self._state.step_clock.paused(access.device):
             self.finish_writing(wait=True)
-            self._serializer.need_weights()
+            if not save.is_autosave and not self._is_alone:  # the clock must not make hooks look sooner
+                self._serializer.need_weights()
             scored = dict(access.averaged_weights)
-            path = self.saver.next_path(tag, position.epoch, position.step)
-            if path and self._announced != (path, self._moment()) and self._sender.can_send(CheckpointSaving):
-                self._sender.send(CheckpointSaving, path=path)
-                self._announced = (path, self._moment())
-            if best:
-                self._write_best(best, path, scored)
+            path = self.saver.next_path(save.tag, place.epoch, place.step)
+            self._announce(path)
+            if save.best:
+                self._write_best(save, path, scored)
             else:
-                self.saver.write(tag, path, self._snapshot)
+                self.saver.write(save.tag, path, functools.partial(self._snapshot, save))
         self._announced = None
-        self._unfinished = _Write(tag, path, is_best=best is not None)
-        if tag is None:
+        self._unfinished = evolve(save, row=None), path
+        self._progress_saved = self._progress()
+        self.owes_an_ordinary_save = save.is_marked
+        if not save.is_marked:
+            self.autosave.restart()
+        if save.tag is None and not save.is_marked and (save.row is None or save.row.step == self._state.position.step):
             self.mark_as_saved()
 
-    def _write_best(self, best: BestSave, path: Location | None, scored: dict[str, Any]) -> None:
+    def _announce(self, path: Location | None) -> None:
+        is_news = self._announced != (path, self._moment())
+        if path and is_news and self._sender.can_send(CheckpointSaving) and not self._is_alone:
+            self._sender.send(CheckpointSaving, path=path)
+            self._announced = (path, self._moment())
+
+    def _write_best(self, save: _Save, path: Location | None, scored: dict[str, Any]) -> None:
         """The checkpoint holds the ranking with itself in it, and the average as it was scored."""
+        assert save.best
         before = self._best.state_dict()
         published = self._sender.access.averaged_weights
         published.clear()
         published.update(scored)
-        self._best.add(best, path, averaged=bool(scored) and self._sender.has_opened("validation"))
+        has_an_average = bool(save.row.averaged if save.row else scored)
+        self._best.add(save.best, path, averaged=has_an_average and self._sender.has_opened("validation"))
         try:
-            self.saver.write_best(best.tag, path, self._snapshot)
+            self.saver.write_best(save.best.tag, path, functools.partial(self._snapshot, save))
         except BaseException:
             self._best.load_state_dict(before)
             raise
 
-    def _snapshot(self) -> Snapshot:
-        loop = {"loop": self._loop_state and self._loop_state()}
-        return self._serializer.whole(for_a_file=True) | loop | self._at_the_top
+    def _snapshot(self, save: _Save) -> Snapshot:
+        snapshot: Snapshot = self._serializer.whole(for_a_file=True) | {"loop": None}
+        snapshot |= self._loop.state_dict() if self._loop else {}
+        snapshot |= {"resumable": not save.is_marked, "autosave": save.is_autosave}
+        given = snapshot, self._sender.access, self._ranks
+        if self._rows:
+            snapshot["owed"] = [[tag, row.apart_from(*given)] for tag, row in self._rows.items()]
+        if save.row:
+            of_the_row = save.row.apart_from(*given)
+            live = snapshot["model"]
+            snapshot["live_weights"] = {name: live[name] for name in of_the_row["model"] if name in live}
+            snapshot["model"] = live | {name: of_the_row["model"][name] for name in snapshot["live_weights"]}
+            if save.best or save.row.step != self._state.position.step:
+                snapshot["averaged"] = snapshot["averaged"] | of_the_row["averaged"]
+        return snapshot
 
     def _moment(self) -> object:
         history = self._state.history
         return astuple(self._state.position), len(history), history.stop_reason, self._serializer.rollbacks.count
+
+    def _progress(self) -> object:
+        """It moves with each update. In a run that sees none, or not all, it moves with each epoch and row."""
+        position = self._state.position
+        if self._serializer.counts_all_updates:
+            return position.attempts
+        return position.attempts, position.epochs_done, position.global_batch_step, len(self._state.history)

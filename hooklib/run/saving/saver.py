@@ -12,17 +12,21 @@ from typing import Any
 from hooklib.backend import trees
 from hooklib.backend.checkpoints import files, shards
 from hooklib.backend.checkpoints.files import HostBuffers
-from hooklib.backend.checkpoints.folder import Folder
+from hooklib.backend.checkpoints.folder import Folder, Header, Name
 from hooklib.backend.checkpoints.health import Health
 from hooklib.backend.checkpoints.storable import storable
 from hooklib.backend.ranks import Ranks
+from hooklib.backend.weights import trained_bytes
+from hooklib.backend.wrappers import is_module
 from hooklib.core import checks
 from hooklib.core.errors import warn
 from hooklib.run.saving.best import Location
-from hooklib.run.saving.checkpoints import Saver
+from hooklib.run.saving.checkpoints import Resume, Saver
+from hooklib.run.saving.lineage import Lineage
+from hooklib.run.saving.resuming import Choice, choose
 from hooklib.run.saving.snapshot import Snapshot
 
-_BY_RANK = ("random", "loop", "measured", "state")
+_BY_RANK = ("random", "loop", "measured", "state", "state_identities", "own_loop", "gradients")
 
 
 class FolderSaver(Saver):
@@ -36,14 +40,19 @@ class FolderSaver(Saver):
         self._model = model
         self._ranks = ranks
         self._health = Health(model)
-        self._run_id = ""
+        self.lineage = Lineage(self.folder)
         self._buffers = HostBuffers() if in_background else None
         self._writers = ranks.apart() if in_background else ranks
         self._write: BackgroundWrite | None = None
 
+    def start_from(self, choice: Choice, checkpoint: Snapshot | None) -> bool:
+        """After a resume. Returns whether that checkpoint is where the folder would be resumed from again."""
+        self.lineage.start_from(choice.path, checkpoint, choice.passed_over)
+        newest = [path for path in self.folder.listing() if path.name not in choice.passed_over][:1]
+        return [choice.path] == newest
+
     def next_path(self, tag: str | None, epoch: int, step: int) -> Path:
-        is_sharded = hasattr(self._model, "state_dict") and shards.any_in(self._model.state_dict())
-        suffix = shards.SUFFIX if is_sharded else ".pt"
+        suffix = shards.SUFFIX if self._is_sharded() else ".pt"
         self._ranks.on_first(self.folder.reopen_if_gone)
         return self._ranks.on_first(lambda: self.folder.next_path(tag, epoch, step, suffix))
 
@@ -52,10 +61,10 @@ class FolderSaver(Saver):
 
     def write(self, tag: str | None, path: Location | None, snapshot: Callable[[], Snapshot]) -> None:
         assert isinstance(path, Path)
-        checkpoint = self._gathered(snapshot)
-        self._run_id = checkpoint["run_id"]
+        checkpoint = self._gathered(snapshot) | {"lineage": self.lineage.state_dict()}
+        self.lineage.add(path.name)
         if self._ranks.rank and path.suffix != shards.SUFFIX:
-            checkpoint = {"run_id": self._run_id}  # rank 0 writes it all
+            checkpoint = {}  # rank 0 writes it all
         if self._buffers:
             checkpoint = self._buffers.copy(checkpoint)
         write = functools.partial(
@@ -71,15 +80,42 @@ class FolderSaver(Saver):
             self._write = None
         return self._write is None
 
+    def try_a_write(self, path: Location | None, snapshot: Callable[[], Snapshot]) -> None:
+        """Raise if a checkpoint could not be written now. Nothing is left behind."""
+        assert isinstance(path, Path)
+        files.write(path, self._gathered(snapshot), self._ranks, as_a_trial=True)
+
+    def check_room(self) -> None:
+        """For at least the weights that train."""
+        needed = trained_bytes(self._model) if is_module(self._model) else 0
+        self._ranks.on_first(lambda: self.folder.check_room(needed))
+
+    def go_on_alone(self) -> bool:
+        """From now on, wait for no other rank. Returns whether this one can write a checkpoint so."""
+        can_write = self._ranks.rank == 0 and not self._is_sharded()
+        self._ranks = self._writers = Ranks()
+        return can_write
+
     def prune(self, tag: str | None, path: Location | None, spared: Collection[str]) -> None:
-        """The last with finite weights stays."""
-        if self._keep_last is not None and isinstance(path, Path):
-            is_finite = self._ranks.on_first(lambda: self.folder.of_the_run(path, self._run_id))
-            names = [name for name in is_finite if name not in spared]
-            self._keep_only(self._keep_last, names, protected=[name for name in names if is_finite[name]][:1])
+        """A tag's last with finite weights stays, and so does the one that a resume would take."""
+        assert isinstance(path, Path)
+        ancestors = self._ranks.on_first(self.lineage.ancestors)
+        if path.name not in ancestors:  # the folder has been emptied since
+            return
+        newest = ancestors[path.name]
+        kind = Name.of(path.name).tag, newest.is_autosave
+        names = [name for name, header in ancestors.items() if (Name.of(name).tag, header.is_autosave) == kind]
+        names = [name for name in names if name not in spared]
+        finite = [name for name in names if ancestors[name].finite]
+        resumable = [name for name, header in ancestors.items() if header.finite and header.resumable]
+        self._keep_only(1 if newest.is_autosave else self._keep_last, names, protected=finite[:1] + resumable[:1])
+        if resumable[:1] == [path.name]:
+            for name in self._ranks.on_first(lambda: self.lineage.overtaken_by(path.name)):
+                self.remove(self.path_of(name))
 
     def remove(self, path: Location) -> None:
         self._ranks.on_first(lambda: self.folder.remove(Path(path)))
+        self.lineage.forget(Path(path).name)
 
     def close(self) -> None:
         try:
@@ -89,31 +125,46 @@ class FolderSaver(Saver):
             self._buffers = self._buffers and HostBuffers()  # the buffers go
             self.folder.close()
 
+    def _is_sharded(self) -> bool:
+        return hasattr(self._model, "state_dict") and shards.any_in(self._model.state_dict())
+
     def _gathered(self, snapshot: Callable[[], Snapshot]) -> Snapshot:
         """Rank 0's snapshot, with whatever differs on the others under "ranks"."""
         ranks = self._ranks
-        own: Snapshot = {}
+        taken: Snapshot = {}
 
         def take() -> dict[str, str]:
-            own.update(storable(snapshot()))
-            return {key: trees.fingerprint(value) for key, value in own["hooks"].items() if ranks.size > 1}
+            taken.update(storable(snapshot()))
+            return {key: trees.fingerprint(value) for key, value in taken["hooks"].items() if ranks.size > 1}
 
         digests = ranks.on_each(take)  # so that a state which one rank cannot save is an error on all
         if ranks.size > 1:
             differing = [key for key, digest in digests[ranks.rank].items() if digest != digests[0].get(key)]
-            hooks = {key: own["hooks"][key] for key in differing if not shards.any_in(own["hooks"][key])}
-            share = {key: own[key] for key in _BY_RANK} | {"hooks": hooks, "keys": list(own["hooks"])}
-            own["ranks"] = ranks.gather(trees.tree_map(lambda x: x.cpu() if hasattr(x, "cpu") else x, share))
-        return own
+            hooks = {key: taken["hooks"][key] for key in differing if not shards.any_in(taken["hooks"][key])}
+            share = {key: taken[key] for key in _BY_RANK if key in taken and not shards.any_in(taken[key])}
+            share |= {"hooks": hooks, "keys": list(taken["hooks"])}
+            taken["ranks"] = ranks.gather(trees.tree_map(lambda x: x.cpu() if hasattr(x, "cpu") else x, share))
+        return taken
 
 
 def _write(folder: Folder, path: Path, checkpoint: Snapshot, health: Health, trained: set[str], ranks: Ranks) -> None:
     finite = not ranks.maximum(not health.is_finite(checkpoint, trained))[0]
-    files.write(path, checkpoint | {"finite": finite}, ranks)
-    folder.remember(path, checkpoint["run_id"], finite)
+    judged = checkpoint | {"finite": finite}
+    files.write(path, judged, ranks)
+    if ranks.rank == 0:
+        folder.remember(path.name, Header.of(judged))
 
 
-def read(path: Path, model: Any, ranks: Ranks) -> Snapshot:
+def open_and_read(
+    saver: Saver, resume: Resume, run_id: str, model: Any, ranks: Ranks
+) -> tuple[Choice, Snapshot | None]:
+    """Lock the run's folder, and read the checkpoint that `resume` asks for, if there is one."""
+    folder = saver.folder if isinstance(saver, FolderSaver) else None
+    choice = ranks.on_first(lambda: choose(folder, resume, run_id, model))
+    return choice, None if choice.path is None else _read(choice.path, model, ranks)
+
+
+def _read(path: Path, model: Any, ranks: Ranks) -> Snapshot:
     """The checkpoint as this rank had it. At another world size, every rank gets rank 0's."""
     checkpoint = files.read(path, model, ranks)
     if len(checkpoint.get("ranks", ())) != ranks.size:
@@ -125,7 +176,7 @@ def read(path: Path, model: Any, ranks: Ranks) -> Snapshot:
 
 
 class BackgroundWrite:
-    """A write on a thread of its own. If it fails it raises once, and is made again when it is next waited for."""
+    """A write on a thread of its taken. If it fails it raises once, and is made again when it is next waited for."""
 
     def __init__(self, write: Callable[[], None], ranks: Ranks) -> None:
         self._write = write
@@ -149,7 +200,7 @@ class BackgroundWrite:
         return True
 
     def close(self) -> None:
-        """The run is ending in an error of its own."""
+        """The run is ending in an error of its taken."""
         if self._thread:
             self._thread.join()
         if self._error:

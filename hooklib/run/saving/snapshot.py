@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from attrs import asdict
-
-from hooklib.backend import randomness
+from hooklib.backend import randomness, trees
 from hooklib.backend.checkpoints import storable
 from hooklib.backend.models import modes_of, set_modes
 from hooklib.backend.ranks import Ranks
@@ -17,13 +15,15 @@ from hooklib.core.directive_fields import BestSave
 from hooklib.core.errors import CheckpointError, warn
 from hooklib.core.events import RunResumed, WeightsNeeded
 from hooklib.core.hooks.state import state_of
+from hooklib.run.applying import can_rebuild_a_schedule
 from hooklib.run.history.history import dump_history, load_history
 from hooklib.run.optimizers import Optimizers
 from hooklib.run.saving.best import BestSaves
+from hooklib.run.saving.migration import with_a_count_of_passes
 from hooklib.run.saving.rollbacks import Rollbacks
 from hooklib.run.saving.user_state import UserState
 from hooklib.run.sender import Sender
-from hooklib.run.state import PassCount, Pending, Phase, Position, RunState
+from hooklib.run.state import Pending, Phase, Position, RunState
 
 Snapshot = dict[str, Any]
 
@@ -49,7 +49,8 @@ class RunSerializer:
         self._optimizers = optimizers
         self._ranks = ranks
         self._model = model
-        self._user_state = user_state
+        self.user_state = user_state
+        self.counts_all_updates = sender.access.counts_steps and not optimizers.take_turns
         self.placement = Placement(model, optimizers, sender)
         self._objects = TrainingState(
             model,
@@ -94,7 +95,8 @@ class RunSerializer:
     def whole(self, for_a_file: bool = False) -> Snapshot:
         """The run's state, with the model, optimizers and random streams."""
         streams = self.placement.capture_streams()
-        whole = self.own() | self._objects.state_dict() | {"random": streams, "state": self._user_state.state_dict()}
+        whole = self.own() | self._objects.state_dict() | {"random": streams}
+        whole |= {"state": self.user_state.state_dict(), "state_identities": self.user_state.identities()}
         if for_a_file and not self._save_frozen and "model" in whole:
             left_out = self._frozen.as_built()
             whole["model"] = {name: value for name, value in whole["model"].items() if name not in left_out}
@@ -107,22 +109,42 @@ class RunSerializer:
         return {"run_id": state.id, "position": _dump_position(state.position), "history": dump_history(state.history)}
 
     def load_record(self, record: Mapping[str, Any]) -> None:
-        position = _load_position(record["position"])
+        position = _load_position(with_a_count_of_passes(record)["position"])
         self._state.load(record["run_id"], position, Pending(), load_history(record["history"]), {}, 0.0)
 
-    def of_the_loop(self) -> Snapshot:
-        """The part of the whole that a loop's body moves before its update."""
-        return {"random": randomness.capture(self._sender.access.device), "state": self._user_state.quick_copy()}
+    def copy_objects(self) -> Snapshot:
+        """A copy of all that a loop's own code can move, for `put_back_objects`."""
+        from hooklib.backend.weights import copy_of
 
-    def check_storable(self, whole: bool, further: Mapping[tuple[str, ...], Callable[[], Any]]) -> None:
-        from hooklib.backend.checkpoints.storable import check_parts
+        objects = self._objects.state_dict()
+        frozen = self._frozen.names()
+        if "model" in objects:
+            objects["model"] = {name: value for name, value in objects["model"].items() if name not in frozen}
+        objects |= {
+            "left_out": sorted(frozen),
+            "switches": modes_of(self._model),
+            "state": self.user_state.state_dict(),
+        }
+        copied: Snapshot = trees.tree_map(copy_of, objects | {"rates": self._optimizers.state_dict()})
+        return copied
 
+    def put_back_objects(self, copied: Snapshot, identities: Mapping[str, Any], leaving: Any) -> None:
+        """`leaving` is the data that is being gone through, which may be in the user's state too."""
+        self._objects.load_state_dict(copied)
+        set_modes(self._model, copied["switches"], with_eval=True)
+        for name, rates in self._optimizers.by_name.items():
+            rates.load_state_dict(copied["rates"][name], rates.pure, rates.t)
+        self.user_state.load_state_dict(copied["state"], identities, [leaving])
+
+    def check_storable(self, whole: bool, of_the_loop: Callable[[], Snapshot]) -> None:
         hooks = state_of(self._sender.wants.handlers).saved()
-        parts = {("hooks", key): hook.state_dict for key, hook in hooks.items()} | dict(further)
+        parts: dict[tuple[str, ...], Callable[[], Any]] = {
+            ("hooks", key): hook.state_dict for key, hook in hooks.items()
+        }
         if whole:
-            parts[()] = self._objects.state_dict
-            parts[("state",)] = self._user_state.state_dict
-        self._ranks.on_each(lambda: check_parts(parts))
+            parts[()] = lambda: self._objects.state_dict() | of_the_loop()
+            parts[("state",)] = self.user_state.state_dict
+        self._ranks.on_each(lambda: storable.check_parts(parts))
 
     def check(self, snapshot: Mapping[str, Any], subject: str) -> None:
         """Refuse a snapshot of either kind that does not fit this run."""
@@ -130,6 +152,10 @@ class RunSerializer:
         problem = self._optimizers.mismatch(snapshot["rates"])
         if problem is None and _is_whole(snapshot):
             problem = self._objects.mismatch(snapshot, self._optimizers.groups_built)
+        if problem is None and _is_whole(snapshot):
+            problem = self.user_state.mismatch(snapshot.get("state", {}), snapshot.get("state_identities"))
+        if problem is None and snapshot["version"] > 2 and not can_rebuild_a_schedule(self._sender.wants):
+            problem = self._optimizers.lost_schedule(snapshot["rates"])
         left_out = {name: snapshot["frozen"][name] for name in snapshot.get("left_out", ())}
         if problem is None and (differing := self._frozen.differing(left_out)):
             problem = (
@@ -141,7 +167,6 @@ class RunSerializer:
     def load(self, snapshot: Mapping[str, Any], subject: str) -> None:
         """Load a checked snapshot. The hooks come first, so that one which refuses its state has changed nothing."""
         sender = self._sender
-        snapshot = upgraded(snapshot)
         frozen = snapshot.get("frozen")
         must_know = _is_whole(snapshot) and not self._save_frozen and not snapshot.get("left_out")
         not_as_built = self._frozen.differing(frozen) if frozen and must_know else []
@@ -177,7 +202,8 @@ class RunSerializer:
             sender.access.averaged_weights.update(snapshot["averaged"])
         if _is_whole(snapshot):
             is_own = snapshot["world_size"] == self._ranks.size or self._ranks.rank == 0  # or all would draw alike
-            self._user_state.load_state_dict(snapshot.get("state", {}), generators=is_own)
+            with randomness.preserved_states([] if is_own else self.user_state.generators):
+                self.user_state.load_state_dict(snapshot.get("state", {}), snapshot.get("state_identities"))
             self.placement.restore_streams(snapshot["random"])
         if snapshot["world_size"] != self._ranks.size:
             warn(
@@ -213,7 +239,7 @@ def _dump_position(position: Position) -> dict[str, Any]:
         "cut_short": position.phase is Phase.CUT_SHORT,
         "reported": position.reported,
         "epoch_began_at": position.epoch_began_at,
-        "passes": position.passes and asdict(position.passes),
+        "passes": position.passes,
     }
 
 
@@ -232,7 +258,7 @@ def _load_position(stored: Mapping[str, Any]) -> Position:
         phase=phase,
         reported=stored["reported"],
         epoch_began_at=stored["epoch_began_at"],
-        passes=PassCount(**stored["passes"]) if stored.get("passes") else None,
+        passes=stored.get("passes"),
     )
 
 
@@ -303,26 +329,3 @@ class Placement:
             devices.move_state(rates.optimizer)
         randomness.restore_on(device, self._saved_streams)
         self._saved_streams = {}
-
-
-def upgraded(snapshot: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Version 2 knows more about the rates. None stands for what version 1 cannot tell."""
-    if snapshot["version"] > 1:
-        return snapshot
-    asked = {field for decision in snapshot["history"]["decisions"] for field in decision["directive"]}
-    return {
-        **snapshot,
-        "rates": {name: _rates(saved, snapshot["position"], asked) for name, saved in snapshot["rates"].items()},
-    }
-
-
-def _rates(saved: Mapping[str, Any], position: Mapping[str, Any], asked: set[str]) -> dict[str, Any]:
-    epochs_done = position["epoch"] - 1 if position["in_epoch"] else position["epoch"]
-    per_step = None
-    if asked.isdisjoint(["restart_schedule", "skip_scheduler_step"]):
-        per_step = {epochs_done: False, position["step"]: True}.get(saved["t"])
-    base_is_as_built = asked.isdisjoint(["parameter_group_updates", "schedule"])
-    groups = [
-        group | {"built": group["base"] if base_is_as_built else None, "written": False} for group in saved["groups"]
-    ]
-    return {**saved, "groups": groups, "per_step": per_step, "loop_writes": 0, "written_over_a_cut": False}

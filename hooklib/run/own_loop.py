@@ -1,0 +1,389 @@
+"""A loop of the user's own: the generators that drive it, and what it tells the run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, Literal, TypeVar
+
+from hooklib.core import events as e
+from hooklib.core.dispatch.calling import HookDirective
+from hooklib.core.errors import NoBatchesError, warn
+from hooklib.core.metrics import Mean
+from hooklib.run.body import Body, Section
+from hooklib.run.course import Course, Item
+from hooklib.run.diagnostics import RepeatedEpoch
+from hooklib.run.lifecycle import Lifecycle
+from hooklib.run.loop_events import Kinds, LoopEvents
+from hooklib.run.place import Place, ResumeAt
+from hooklib.run.plain_steps import StepListener
+from hooklib.run.reports import Reports
+from hooklib.run.saving.checkpoints import Resume
+from hooklib.run.saving.snapshot import Snapshot
+from hooklib.run.signals import Signalled, Signals
+from hooklib.run.way_out import WayOut
+
+E = TypeVar("E", bound=e.TrainingEvent)
+Kind = Literal["epochs", "steps", "batches"]
+_ROUND = 100  # of passes. It stands for an epoch in the question of which optimizer counts the steps.
+__tracebackhide__ = True
+
+
+class OwnLoop:
+    """Puts together what is behind a `Run`."""
+
+    def __init__(self, run: Lifecycle, emits: Kinds) -> None:
+        self._run = run
+        self._signals = Signals(run.ranks)
+        self._events = LoopEvents(run, emits)
+        self.body = Body(run, self._events)
+        self._place = Place(run, self.body, self._events, self._signals)
+        self._listener = StepListener(run, self.body, self._place, self._events, self._signals)
+        self._reports = Reports(run, self.body, self._place)
+        self.way_out = WayOut(run, self._place, self._signals)
+        self._kind: Kind | None = None  # of the loop that the user is in, or has left
+        self._course: Course | None = None
+        self._was_resumed = False
+        self._repeated: RepeatedEpoch | None = None
+        self._marker = next((kind for kind in e.STEP_EVENTS if kind in emits), None)  # the event that starts a batch
+        self._attempts = run.position.attempts  # at the last emitted `BatchCompleted`
+
+    def start(self, resume: Resume, clip_norm: float | None) -> None:
+        run = self._run
+        try:
+            run.checkpoints.include(self._place)
+            if (run.has_folder or resume) and (checkpoint := run.open_and_resume(resume)):
+                self._start_from(checkpoint)
+            run.claim()
+            run.hook_steps(self._listener, clip_norm)
+            run.begin()
+            if run.has_folder:
+                run.check_can_save()
+            run.run_pending()
+        except BaseException as error:
+            run.finish(error=error)
+            raise
+
+    def close(self) -> None:
+        self.way_out.close(self._wrap_up if self._kind else None, self._check_at_the_end)
+
+    # The loops
+
+    def epochs(self, n: int) -> Iterator[int]:
+        self._run.sender.update_access(max_epochs=n)
+        return self._driven("epochs", Course(self._run, self._signals, max_epochs=n), self._epochs)
+
+    def steps(self, n: int) -> Iterator[int]:
+        run = self._run
+        if any(rates.pure and not rates.per_step for rates in run.optimizers):
+            raise ValueError("The schedule counts epochs, and run.steps has only one. Pass schedule_unit='step'.")
+        self._go_by_steps(n)
+        run.epoch_watch.warn("under run.steps the whole run is one epoch")
+        return self._driven("steps", Course(run, self._signals, max_passes=n), self._steps)
+
+    def batches_by_steps(self, data: Any, n: int) -> Iterator[Any]:
+        if self._kind == "epochs" and self.body.section is not Section.OUTSIDE:
+            raise ValueError("run.batches(data, steps=n) is a loop by itself. Inside run.epochs, leave steps out.")
+        self._go_by_steps(n)
+        course = Course(self._run, self._signals, max_steps=n)
+        return self._driven("batches", course, lambda course, resume_at: self._by_steps(course, resume_at, data, n))
+
+    def batches(self, data: Any) -> tuple[Generator[Any, None, None], int | None]:
+        """The passes of this epoch, and how many they are."""
+        if self._kind != "epochs" or self._course is None or self.body.section is Section.OUTSIDE:
+            raise ValueError(
+                "run.batches(data) belongs inside run.epochs. By itself, it is run.batches(data, steps=n)."
+            )
+        if self._place.is_in_batches:
+            message = (
+                f"run.batches is called a second time in epoch {self._run.position.epoch}. Go through validation "
+                "data directly, without it. For more training data, chain or zip it into one call."
+            )
+            self.way_out.refuse(ValueError(message), on_all_ranks=True)
+        with self._errors_of_the_data():
+            count = self._place.batches.open(data, sets_epoch=False)
+        return self._passes(self._course), count
+
+    def _driven(
+        self, kind: Kind, course: Course, loop: Callable[[Course, ResumeAt | None], Iterator[Any]]
+    ) -> Iterator[Any]:
+        """The loop, and then the run's end, however it comes. A run that saves is given the signals."""
+        run = self._run
+        if not run.sender.has_opened("epoch"):
+            run.state.clock.start()  # the time since `attach` was not training
+        try:
+            if run.has_folder:
+                self._signals.install()
+            if self._kind:  # an earlier loop was left, inside `with run:`
+                self._wrap_up()
+            self._kind = kind
+            self._course = course
+            self._listener.looks_after = True
+            yield from loop(course, self._place.begin())
+            self._kind = None
+            self.close()
+        except Signalled as signalled:
+            course.interrupt(signalled)
+        except GeneratorExit:
+            if run.is_running and self._course is course:
+                self.way_out.after_a_break(self.close, self.body.is_reported)
+            raise
+        except BaseException as error:
+            self._signals.restore()
+            run.finish(error=error)
+            raise
+
+    def _epochs(self, course: Course, resume_at: ResumeAt | None) -> Iterator[int]:
+        run = self._run
+        resume_at = self._go_on_by_epochs(resume_at)
+        for epoch in course.epochs():
+            self._start_epoch(resume_at, has_top=True)
+            resume_at = None
+            if not self._place.is_repeating_the_top:
+                run.run_pending()
+            self._place.body_has_run = True
+            yield epoch
+            if run.is_running:
+                self._end_body()
+
+    def _by_steps(self, course: Course, resume_at: ResumeAt | None, data: Any, n: int) -> Iterator[Any]:
+        run = self._run
+        resume_at = self._go_on_by_epochs(resume_at)
+        for _ in course.epochs():
+            self._start_epoch(resume_at, has_top=False)
+            resume_at = None
+            with self._errors_of_the_data():
+                count = self._place.batches.open(data, sets_epoch=True)
+                if run.position.epoch == 1:
+                    run.epoch_watch.expect(n, count and count + run.position.batch)
+                yield from self._place.batches.passes(course)
+            if run.is_running:
+                self._end_body()
+
+    def _passes(self, course: Course) -> Generator[Any, None, None]:
+        run = self._run
+        epoch = run.position.epoch
+        self._place.start_passes()
+        try:
+            with self._errors_of_the_data():
+                yield from self._place.batches.passes(course)
+        except Signalled as signalled:  # it would go through the loop's body, and never reach `run.epochs`
+            course.interrupt(signalled)
+        except BaseException as error:
+            if run.position.epoch == epoch and self.body.section in (Section.BETWEEN, Section.PASS):
+                self.body.was_left = True
+                self.way_out.has_failed = not isinstance(error, GeneratorExit)
+            raise
+        if run.is_running and self.body.section is Section.BETWEEN:
+            self._place.end_passes()
+
+    def _steps(self, course: Course, resume_at: ResumeAt | None) -> Iterator[int]:
+        run = self._run
+        body = self.body
+        position = run.position
+        if position.passes is None:
+            if position.epoch and not position.attempts:
+                run.state.merge_epochs()
+            position.count_passes(position.step)
+        if run.stopped and not body.reports_to_repeat:
+            warn(f"The run has stopped, so there are no more steps: {run.history.stop_reason}")
+        self._events.add(e.BatchCompleted)
+        for _ in course.epochs():
+            body.start_passes()
+            for number, _ in course.passes(
+                self._numbers(), lambda: body.reports_to_repeat > 0 or body.gradients_wait()
+            ):
+                if body.counts_batches:
+                    position.next_batch()
+                body.start_pass()
+                yield number
+                if not run.is_running:
+                    return
+                self._end_pass()
+            self._place.end_epoch()
+
+    def _numbers(self) -> Iterator[Item]:
+        position = self._run.position
+        while position.passes is not None and position.passes < (self._run.access.max_steps or 0):
+            yield position.passes + 1, False
+
+    def _go_by_steps(self, n: int) -> None:
+        first = self._run.optimizers.first
+        self.body.passes_are_steps = first is None or not first.sees_updates
+        self._run.sender.update_access(max_steps=n, counts_steps=True)
+
+    def _go_on_by_epochs(self, resume_at: ResumeAt | None) -> ResumeAt | None:
+        """End the open epoch if it is done. Returns where it goes on, if it is not."""
+        run = self._run
+        position = run.position
+        has_its_place = resume_at == "passes" and position.passes is None
+        position.count_passes(None)
+        if position.in_epoch and (resume_at == "end" or (resume_at is None and position.reported)):
+            run.end_epoch()
+        if run.stopped and not position.in_epoch:
+            warn(f"The run has stopped, so there are no more epochs: {run.history.stop_reason}")
+        if not position.in_epoch:
+            return None
+        if self._was_resumed and position.epoch_has_update and not has_its_place and not self._place.has_a_loader():
+            self._repeated = RepeatedEpoch(position)
+        return resume_at
+
+    def _start_epoch(self, resume_at: ResumeAt | None, has_top: bool) -> None:
+        self._place.start_epoch(resume_at, has_top)
+        self._listener.start_a_round()
+
+    def _end_pass(self) -> None:
+        run = self._run
+        if run.position.passes is not None:
+            run.position.count_passes(run.position.passes + 1)
+        self.body.end_pass()
+        if run.position.passes is not None:
+            run.pending.epoch_done()  # the one epoch ends only with the loop
+            if run.position.passes % _ROUND == 0:
+                run.optimizers.review_counter()
+
+    def _leave_the_batches(self) -> None:
+        """The body goes on after a `break` out of `run.batches`."""
+        self.way_out.has_failed = False
+        if self.body.section is Section.PASS and self.body.has_trained():
+            self.body.end_pass()
+        self._place.end_passes()
+
+    def _end_body(self) -> None:
+        run = self._run
+        if self._place.is_repeating_the_top:
+            self._place.batches.put_back()
+            raise ValueError(
+                f"The run was saved inside run.batches in epoch {run.position.epoch}, and the loop has not gone "
+                "through run.batches there. Keep the loop as it was, or resume from the end of an epoch."
+            )
+        if self.body.section in (Section.BETWEEN, Section.PASS):
+            self._leave_the_batches()
+        if not run.access.counts_steps and not self._was_resumed and not run.stopped:
+            self._events.check()
+        if self._kind != "steps":
+            self._reports.add_left_over_losses()
+        if self._repeated:
+            self._repeated.after_epoch()
+        self._place.end_epoch()
+
+    def _wrap_up(self) -> None:
+        """The loop was left. A pass that has made its update is done, and so is an epoch that has been reported."""
+        run = self._run
+        body = self.body
+        if body.section is Section.PASS and (body.has_updated or (run.stopped and body.has_trained())):
+            self._end_pass()
+        is_reported = self._place.resume_at() == "end"
+        if is_reported and not run.stopped and self._place.may_be_inside_an_epoch():
+            self._place.is_in_doubt = True
+        elif run.position.awaits_the_epochs_end and (run.stopped or is_reported):
+            self._end_body()
+            run.end_epoch()
+
+    def _check_at_the_end(self) -> None:
+        run = self._run
+        if self._repeated:
+            self._repeated.at_the_end()
+        if run.position.epoch and not run.stopped and not self._was_resumed:
+            self._events.check()
+        self._events.warn_of_idle_hooks(self._was_resumed)
+
+    @contextmanager
+    def _errors_of_the_data(self) -> Iterator[None]:
+        try:
+            yield
+        except NoBatchesError as error:
+            self.way_out.refuse(error, on_all_ranks=True)
+        except Exception:
+            feed = self._place.batches.feed
+            if feed and feed.has_failed and self._run.ranks.size == 1:
+                self._signals.check()  # its workers may have died of a signal
+            raise
+
+    # What the loop tells the run
+
+    def loss(self, loss: Any, weight: Any) -> Any:
+        body = self.body
+        if body.section is not Section.PASS or body.was_left:
+            message = (
+                "run.loss belongs in a pass of run.batches or run.steps: write `for batch in run.batches(data):`. "
+                "A validation loss goes to run.report."
+            )
+            self.way_out.refuse(ValueError(message), on_all_ranks=False)
+        return body.add_loss(loss, weight)
+
+    def report(self, means: Mapping[str, Mean]) -> None:
+        run = self._run
+        if self.body.was_left:
+            self._leave_the_batches()
+        self._listener.start_a_round()
+        if self._kind:
+            self._reports.report_in_a_loop(means)
+            if run.stopped:
+                self.way_out.before_a_break()
+        elif self._reports.report_outside(means, self._events.check):
+            self.way_out.end_if_signalled()
+            run.save_if_due()
+
+    def baseline(self, means: Mapping[str, Mean]) -> None:
+        position = self._run.position
+        has_begun = bool(position.epoch or position.attempts)
+        if self._was_resumed and (has_begun or self._run.history.rows):
+            return
+        if has_begun:
+            raise ValueError("run.baseline comes before the loop and its first update. Later values go to run.report.")
+        self._reports.add_baseline(means)
+
+    def emit(self, kind: type[E], payload: dict[str, Any]) -> tuple[E, list[HookDirective]]:
+        run = self._run
+        if kind not in self._events.emits:
+            name = getattr(kind, "__name__", repr(kind))
+            raise ValueError(f"{name} is not declared. Pass attach(..., emits=[{name}]).")
+        run.ensure_epoch()
+        self._events.emitted.add(kind)
+        if kind is e.ForwardCompleted:
+            payload.setdefault("captures", run.captures.take())
+        if kind is e.LossComputed:
+            payload.setdefault("backward_loss", payload.get("loss"))
+        if self._place.is_repeating_the_top:
+            return kind(run.access, run.sender.identity(), **payload), []
+        if kind is self._marker and not self._place.is_in_batches:
+            run.position.next_batch()
+        result = run.sender.emit(kind, payload)
+        if kind is e.BatchCompleted:
+            if self._attempts != run.position.attempts:  # so this is a point between updates
+                run.roll_back()
+            self._attempts = run.position.attempts
+        return result
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        run = self._run
+        if self.body.was_left:
+            self._leave_the_batches()
+        is_repeated = self._place.is_repeating_the_top
+        if not is_repeated:
+            self._reports.before_a_validation()
+        with nullcontext() if is_repeated else run.validation():
+            yield
+
+    # State
+
+    def state_dict(self) -> Snapshot:
+        snapshot = self._run.serializer.whole() | self._place.state_dict()
+        if self._place.is_repeating_the_top:
+            return self._place.batches.as_saved(snapshot)
+        return self.way_out.with_the_last_weights(snapshot)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._kind and self._place.is_in_batches and self.body.section in (Section.BETWEEN, Section.PASS):
+            raise ValueError("A state cannot be loaded inside run.batches. Load it before the loop.")
+        snapshot = self._run.load(state)
+        if self._kind is None:
+            self._start_from(snapshot)
+
+    def _start_from(self, snapshot: Mapping[str, Any]) -> None:
+        self._place.load_state_dict(snapshot)
+        self._reports.start_from(snapshot)
+        self._listener.expect_a_first_update()
+        self._was_resumed = bool(self._run.position.epoch or self._run.history.rows)

@@ -1,0 +1,161 @@
+"""How a run in a user's loop ends: at its end, a stop, a `break`, a signal or an exception."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, NoReturn
+
+from hooklib.backend.wrappers import is_module
+from hooklib.core.errors import CheckpointError, HooklibWarning, warn
+from hooklib.core.events import RunCompleted
+from hooklib.run.course import Course
+from hooklib.run.lifecycle import Lifecycle
+from hooklib.run.place import Place
+from hooklib.run.saving.snapshot import Snapshot
+from hooklib.run.signals import Signalled, Signals, raise_outside_the_generator
+
+if TYPE_CHECKING:
+    from hooklib.backend.weights import WeightsCopy
+
+__tracebackhide__ = True
+
+
+class WayOut:
+    """Inside `with run:` it sees every exception. Without that, one in the loop's body looks like a `break`."""
+
+    def __init__(self, run: Lifecycle, place: Place, signals: Signals) -> None:
+        self.in_with = False
+        self.has_failed = False  # whether an error of the run's own is on its way through the loop's body
+        self._run = run
+        self._place = place
+        self._signals = signals
+        self._course = Course(run, signals)
+        self._has_tried_the_last_save = False
+        self._last_weights: WeightsCopy | None = None
+
+    def enter_with(self) -> None:
+        self.in_with = True
+        if self._run.has_folder:
+            self._signals.install()
+
+    def close(self, wrap_up: Callable[[], None] | None, check: Callable[[], None]) -> None:
+        """Write what is owed and a last checkpoint, and have the hooks clean up.
+
+        Args:
+            wrap_up: For a loop that was left before its end: finishes what is left of its pass and its epoch.
+            check: Looks at a run that has come to its end.
+        """
+        run = self._run
+        if not run.is_running or run.hooks.owners.lost:
+            self._signals.restore()
+            run.finish("interrupted")
+            return
+        left_early = wrap_up is not None and not run.stopped
+        with self._course.to_the_end(left_early), self._place.as_it_was_left() if wrap_up else nullcontext():
+            if wrap_up:
+                wrap_up()
+            self.end_if_signalled()
+            for rates in run.optimizers:
+                rates.refresh()  # what the loop wrote after its last update may call for a warning
+            self._save()
+            if left_early:
+                self._keep_the_last_weights()
+            else:
+                check()
+
+    def fail(self, error: BaseException) -> None:
+        """If a signal has come, it may be the cause: a loader's workers die of it. The weights are then saved."""
+        run = self._run
+        number = self._signals.received
+        try:
+            if number and run.is_running and run.ranks.size == 1 and isinstance(error, Exception):
+                self._course.interrupt(Signalled(number), marked=True)
+            run.finish(error=error)
+        finally:
+            self._signals.restore()
+
+    def end_if_signalled(self) -> None:
+        """All ranks must call this together."""
+        try:
+            self._signals.check()
+        except Signalled as signalled:
+            self._course.interrupt(signalled)
+
+    def refuse(self, error: Exception, on_all_ranks: bool) -> NoReturn:
+        """Raise for a misuse that shows in mid-run, after a save of what has been trained."""
+        run = self._run
+        if run.has_folder and (on_all_ranks or run.ranks.size == 1) and not self._place.is_repeating_the_top:
+            run.checkpoints.save_any_progress()
+        raise error
+
+    def before_a_break(self) -> None:
+        """After a report in a stopped run. A generator that is being closed cannot raise, and this still can."""
+        if self.in_with or not self._run.has_folder or self._has_tried_the_last_save:
+            return
+        self._has_tried_the_last_save = True
+        self.end_if_signalled()
+        self.has_failed = True
+        self._run.checkpoints.try_the_last_save()
+        self.has_failed = False
+
+    def after_a_break(self, close: Callable[[], None], follows_a_report: bool) -> None:
+        """The loop's generator is being closed. In a stopped run that is taken for `if run.stopped: break`."""
+        self._place.leave()
+        if self.in_with:  # its end follows, and knows why
+            return
+        number = self._signals.received
+        try:
+            if self._run.stopped and not number:
+                self._place.is_in_doubt = not follows_a_report
+                close()
+            else:
+                self._close_alone(number)
+        except HooklibWarning:
+            raise  # a filter has made it an error
+        except Exception as error:
+            if not self.has_failed:
+                warn(f"Closing the run raised {error!r}, which a break cannot pass on. Loop inside `with run:`.")
+        finally:
+            self._signals.restore()
+            if number:
+                raise_outside_the_generator(number)
+
+    def with_the_last_weights(self, snapshot: Snapshot) -> Snapshot:
+        """A closed run's state has those that it would go on from, although the model has the best."""
+        if self._last_weights is None:
+            return snapshot
+        return snapshot | {"model": snapshot["model"] | self._last_weights.model}
+
+    def _save(self) -> None:
+        run = self._run
+        try:
+            run.run_pending()
+            run.save_last()
+        except CheckpointError as error:
+            if run.stopped:  # it still ends with the best weights
+                self._keep_the_last_weights()
+                run.finish("stopped", error)
+            raise
+
+    def _close_alone(self, signal_number: int | None) -> None:
+        """Other ranks may not be here, and the body may have been left anywhere."""
+        run = self._run
+        if self.has_failed and not signal_number:
+            run.finish("failed")
+            return
+        try:
+            run.checkpoints.save_alone()
+        finally:
+            if not signal_number:
+                self._keep_the_last_weights()
+            run.finish("interrupted", left_early=not signal_number)
+
+    def _keep_the_last_weights(self) -> None:
+        """Only if a hook may be about to restore the best."""
+        run = self._run
+        changing = {handler.name for handler in run.wants.handlers if handler.routing.changes_weights}
+        if is_module(run.model) and any(handler.name in changing for handler in run.wants[RunCompleted]):
+            from hooklib.backend.weights import WeightsCopy
+
+            self._last_weights = WeightsCopy.take(run.model, run.access.optimizers, run.access.frozen)
