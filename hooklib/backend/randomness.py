@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import random
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,7 +12,7 @@ from typing import Any
 
 def capture(device: Any = None) -> dict[str, Any]:
     """The state of each stream, in a form that loads with `weights_only=True`."""
-    state: dict[str, Any] = {"python": random.getstate()}
+    state: dict[str, Any] = {"python": _python_state(random)}
     if numpy := sys.modules.get("numpy"):
         state["numpy"] = _listed(numpy.random.get_state(legacy=False))
     if torch := sys.modules.get("torch"):
@@ -22,10 +23,9 @@ def capture(device: Any = None) -> dict[str, Any]:
 
 
 def restore(state: Mapping[str, Any], device: Any = None) -> None:
-    version, internal, gaussian = state["python"]
-    random.setstate((version, tuple(internal), gaussian))
+    _set_python_state(random, state["python"])
     if "numpy" in state and (numpy := sys.modules.get("numpy")):
-        numpy.random.set_state(state["numpy"])
+        numpy.random.set_state(_with_key(state["numpy"]))
     if "torch" in state and (torch := sys.modules.get("torch")):
         torch.set_rng_state(torch.as_tensor(state["torch"], dtype=torch.uint8).cpu())
         restore_on(device, state)
@@ -49,7 +49,7 @@ def is_generator(value: Any) -> bool:
 
 def state_of(generator: Any) -> Any:
     if isinstance(generator, random.Random):
-        return generator.getstate()
+        return _python_state(generator)
     if hasattr(generator, "bit_generator"):
         return _listed(generator.bit_generator.state)
     return _listed(generator.get_state(legacy=False)) if hasattr(generator, "randn") else generator.get_state()
@@ -57,11 +57,11 @@ def state_of(generator: Any) -> Any:
 
 def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, random.Random):
-        generator.setstate(state)
+        _set_python_state(generator, state)
     elif hasattr(generator, "bit_generator"):
-        generator.bit_generator.state = state
+        generator.bit_generator.state = _with_key(state)
     else:
-        generator.set_state(state)
+        generator.set_state(_with_key(state))
 
 
 @contextmanager
@@ -94,7 +94,26 @@ def preserved_states(generators: Iterable[Any]) -> Iterator[None]:
             set_state(generator, state)
 
 
+def _python_state(generator: Any) -> tuple[Any, ...]:
+    """A Mersenne Twister's 624 words are kept as bytes, which are much quicker to store than as many numbers."""
+    version, words, gaussian = generator.getstate()
+    return version, array.array("I", words).tobytes(), gaussian
+
+
+def _set_python_state(generator: Any, state: Any) -> None:
+    version, words, gaussian = state
+    generator.setstate((version, tuple(array.array("I", words)), gaussian))
+
+
 def _listed(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _listed(item) for key, item in value.items()}
+    if getattr(value, "shape", None) == (624,):
+        return value.astype("uint32").tobytes()
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _with_key(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_key(item) for key, item in value.items()}
+    return array.array("I", value).tolist() if isinstance(value, bytes) else value

@@ -31,6 +31,7 @@ class Place:
         self.saved: Mapping[str, Any] = {}  # what the last load gave, until the loop goes on from it
         self.body_has_run = False  # in the open epoch
         self.is_in_doubt = False  # whether it was left at a place that cannot be told
+        self._reports_per_epoch = 0  # as the last one had
         self._run = run
         self._body = body
         self._parts = (run, body, events, signals)
@@ -89,6 +90,8 @@ class Place:
             return True
         if resume_at == "plain":
             return self.has_a_loader() and not landmark.schedulers_have_moved(run, self._start)
+        if body.section is Section.TOP and self.body_has_run and body.gradients.may_wait():
+            return False  # they may be those of a plain epoch's first passes
         is_seen = run.access.counts_steps or not self.body_has_run  # or else the weights may have moved
         return is_seen and not body.has_updated and not landmark.schedulers_have_moved(run, self._resume_from)
 
@@ -145,6 +148,7 @@ class Place:
         self._resume_from = landmark.take(self._run)
 
     def end_epoch(self) -> None:
+        self._reports_per_epoch = self._body.reports
         self._body.enter(Section.OUTSIDE)
         self._body.reports_to_repeat = 0
         self._resume_from = None
@@ -152,7 +156,8 @@ class Place:
     def may_be_inside_an_epoch(self) -> bool:
         """In a plain loop, a report shows the epoch's end only if the loop makes none before that."""
         body = self._body
-        return body.section is Section.TOP and (body.reports_in_mid_epoch or body.gradients.may_wait())
+        more_may_follow = body.reports_in_mid_epoch or body.reports < self._reports_per_epoch
+        return body.section is Section.TOP and (more_may_follow or body.gradients.may_wait())
 
     def leave(self) -> None:
         """The loop has been left. What the script draws before the run is closed is no part of it."""
@@ -188,6 +193,7 @@ class Place:
             "epoch_has_report": self.epoch_has_report,
             "losses": body.mean.state_dict(),
             "batches": self._batches and self._batches.state_dict(is_untouched and self.is_in_batches),
+            "reports_per_epoch": self._reports_per_epoch,
             "reports_in_mid_epoch": body.reports_in_mid_epoch,
             "pass_is_done": not is_untouched if body.section is Section.PASS else None,
         }
@@ -214,6 +220,7 @@ class Place:
             landmark.go_back_to(run, saved["streams"])
         self._as_loaded = landmark.take(run)
         self._body.reports_in_mid_epoch = saved.get("reports_in_mid_epoch", False)
+        self._reports_per_epoch = saved.get("reports_per_epoch", 0)
         if saved.get("pass_is_done") is not None:
             self._leave_the_pass(saved["pass_is_done"])
             self.saved = {**saved, "pass_is_done": None}
@@ -245,6 +252,8 @@ class Place:
     def _pass_is_untouched(self) -> bool:
         body = self._body
         if body.losses or body.reports or body.gradients.may_wait() or not self._run.access.counts_steps:
+            return False
+        if self._run.pending.end_epoch:  # a resume would end it before this pass
             return False
         return not self.is_in_batches or self.batches.can_keep_the_batch()
 

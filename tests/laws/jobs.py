@@ -61,7 +61,7 @@ class _Job:
             "save_in_background": draw.random() < 0.3,
             "clip_norm": draw.choice([None, 0.5]),
             "keep_last": draw.choice([1, 3]),
-            "autosave": draw.choice([None, 600.0, 0.0, 0.004]),
+            "autosave": draw.choice([None, None, 600.0, 600.0, 600.0, 0.02, 0.02, 0.0]),
         }
         self.precision = draw.choice(["fp32", "fp32", "bf16", "fp16"])
         self.accumulate = draw.choice([1, 1, 2, 3])

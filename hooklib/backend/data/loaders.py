@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -61,8 +61,15 @@ def epoch_counters(data: Any) -> dict[str, int]:
     return {name: _attributes(data)[name]} if name in _attributes(data) else {}
 
 
-def preserved_generators(data: Any) -> AbstractContextManager[None]:
-    return randomness.preserved_states(generators_of(data))
+@contextmanager
+def preserved_generators(data: Any) -> Iterator[None]:
+    """And the count of epochs, from which a prepared loader seeds its sampler."""
+    counters = epoch_counters(data)
+    try:
+        with randomness.preserved_states(generators_of(data)):
+            yield
+    finally:
+        _attributes(data).update(counters)
 
 
 @contextmanager
