@@ -65,6 +65,22 @@ def attached(hl: Any = hl) -> Round:
     return lambda: run.report(train_loss=one_epoch(model, optimizer))
 
 
+def in_run_batches() -> Round:
+    model, optimizer = fresh()
+    hooks = [hook | hl.on(hl.OptimizerStepCompleted) for hook in idle_hooks()]
+    run = hl.attach(hooks, model=model, optimizer=optimizer)
+    epochs = run.epochs(10**6)
+
+    def one_more() -> None:
+        next(epochs)
+        for inputs, targets in run.batches(BATCHES):
+            optimizer.zero_grad()
+            run.loss(cross_entropy(model(inputs), targets)).backward()
+            optimizer.step()
+
+    return one_more
+
+
 def in_poutyne() -> Round:
     import poutyne
 
@@ -142,6 +158,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     rivals = {"hand-written loop, no hooks": by_hand, "the same again (noise)": by_hand}
     rivals |= {"hooklib Trainer": in_trainer, "hooklib attach, epoch hooks": attached}
+    rivals |= {"hooklib run.batches and run.loss": in_run_batches}
     if not arguments.no_peers:
         rivals |= {
             "Poutyne": in_poutyne,

@@ -18,9 +18,11 @@ class WaitingGradients:
     def __init__(self, optimizers: Iterable[Any]) -> None:
         self._optimizers = list(optimizers)
         self._spent: dict[int, tuple[ref[Any], int]] = {}  # by the id of the parameter
+        self.all_are_spent = False  # set by one who will know of the next backward pass, in place of `spend`
 
     def spend(self, optimizers: Iterable[Any]) -> None:
         """These optimizers have made their update."""
+        self.all_are_spent = False
         spent = self._spent
         for optimizer in optimizers:
             for group in optimizer.param_groups:
@@ -46,7 +48,7 @@ class WaitingGradients:
                 parameter.grad = sharded_like(parameter, saved[index]).to(parameter.device, copy=True)
 
     def _waiting(self) -> Iterator[tuple[int, Any]]:
-        for index, parameter in enumerate(optimized(self._optimizers)):
+        for index, parameter in enumerate(() if self.all_are_spent else optimized(self._optimizers)):
             if (grad := parameter.grad) is not None:
                 spent = self._spent.get(id(parameter))
                 if spent is None or spent[1] != grad._version or spent[0]() is not grad:

@@ -29,6 +29,10 @@ class Section(enum.Enum):
     BOTTOM = "in an epoch's body after run.batches"
 
 
+_BETWEEN = Section.BETWEEN  # an enum's members are slow to look up
+_PASS = Section.PASS
+
+
 class Body:
     def __init__(self, run: Lifecycle, events: LoopEvents) -> None:
         self.section = Section.OUTSIDE
@@ -50,7 +54,8 @@ class Body:
         self._wants = run.wants
         self._events = events
         self._completes_batches = BatchCompleted not in events.emits
-        self._sends_losses = False
+        self._has_rounds = run.optimizers.take_turns
+        self._loss_type: type | None = None  # of the last one, which was a tensor
         run.rollbacks.follow(self.mean.drop_non_finite)
 
     def enter(self, section: Section) -> None:
@@ -66,7 +71,7 @@ class Body:
         self._pass_has_updated = False
 
     def start_pass(self) -> None:
-        self.section = Section.PASS
+        self.section = _PASS
         self.was_left = False
         if self.passes_are_steps:
             self._run.position.attempted()
@@ -79,7 +84,11 @@ class Body:
         self.parts = (None, None)
         self.reports_to_repeat = 0
         self._pass_has_updated = self.has_updated
-        self.enter(Section.BETWEEN)
+        if not (losses or self.has_updated):
+            self.gradients.all_are_spent = False
+        self.section = _BETWEEN
+        self.has_updated = self.is_reported = False
+        self.reports = 0
         if not self._events.is_checked and self._pass_has_updated:
             self._events.check()
         if self._wants[BatchCompleted] and self._completes_batches:
@@ -100,7 +109,10 @@ class Body:
             self.reports_in_mid_epoch = True
         self.has_updated = True
         self.is_reported = False
-        self.gradients.spend(updates.optimizers)
+        if self.losses and not self._has_rounds:
+            self.gradients.all_are_spent = True  # until the next `run.loss`, or a pass without one
+        else:
+            self.gradients.spend(updates.optimizers)
         if updates.dropped_non_finite:
             self.mean.drop_non_finite()
 
@@ -110,19 +122,19 @@ class Body:
 
     def add_loss(self, loss: Any, weight: Any) -> Any:
         """Returns the loss as hooks have left it."""
-        if getattr(loss, "shape", None) != () or not hasattr(loss, "backward"):
+        if type(loss) is not self._loss_type or loss.ndim:
             loss = _as_a_scalar(loss)
-        weight = (self.weight or 1) if weight is None else _checked(weight)
-        if not self._sends_losses:
-            self._sends_losses = True
+            self._loss_type = type(loss)
             self._events.add(LossComputed, BatchCompleted)
+        weight = (self.weight or 1) if weight is None else _checked(weight)
+        self.gradients.all_are_spent = False
         backward_loss = loss
         if self._wants[LossComputed]:
             inputs, targets = self.parts
             event = self._run.sender.send(LossComputed, loss=loss, backward_loss=loss, inputs=inputs, targets=targets)
             loss = event.loss
             backward_loss = event.backward_loss
-        kept = loss.detach().clone()  # the loop may divide it in place, and it may own a large buffer
+        kept = loss.data.clone()  # the loop may divide it in place, and it may own a large buffer
         self.losses.append((kept, weight))
         self.mean.add(kept, weight)
         return backward_loss
@@ -170,7 +182,7 @@ def _as_a_scalar(loss: Any) -> Any:
         raise TypeError(f"run.loss takes the loss as a tensor, not a {type(loss).__name__}. Leave out .item().")
     if loss.numel() != 1:
         raise ValueError(f"The loss must be a scalar, but has the shape {tuple(loss.shape)}. Reduce it with .mean().")
-    return loss.reshape(())
+    return loss.reshape(()) if loss.ndim else loss
 
 
 def _checked(weight: Any) -> Any:

@@ -253,8 +253,6 @@ class Place:
         body = self._body
         if body.losses or body.reports or body.gradients.may_wait() or not self._run.access.counts_steps:
             return False
-        if self._run.pending.end_epoch:  # a resume would end it before this pass
-            return False
         return not self.is_in_batches or self.batches.can_keep_the_batch()
 
     def has_a_loader(self) -> bool:

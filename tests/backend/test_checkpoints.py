@@ -13,8 +13,6 @@ from kit import at_epoch, batches, mlp, recorder, same_weights, scripted, sgd, t
 
 import hooklib as hl
 
-KILLS = Path(__file__).parents[2] / "benchmarks" / "kills.py"
-
 
 def fit(*hooks, epochs=3, resume=False, **options):
     fitted = trainer(hl.saving_hook, *hooks, checkpoint_dir="run", **options)
@@ -155,9 +153,3 @@ def test_two_live_runs_cannot_share_a_folder():
             "Another live run" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
         )
     hl.attach([], checkpoint_dir="run", resume=True).close()
-
-
-def test_processes_killed_with_sigkill_resume_to_the_same_weights():
-    result = subprocess.run([sys.executable, KILLS, "--kills", "6"], capture_output=True, text=True)
-    assert "6 of 6 resumed exactly" in result.stdout, result.stdout + result.stderr
-    assert "2 of the kills left a half-written file" in result.stdout

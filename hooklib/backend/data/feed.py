@@ -136,9 +136,10 @@ class Feed:
     def _batches(self, epoch: int, done: int) -> Iterator[Any]:
         self.catch_up(epoch, done)
         place = self._place
-        if self._caught_up is not None:
-            iterator = self._caught_up
-            self._caught_up = None
+        caught_up = self._caught_up
+        self._caught_up = None
+        if done and caught_up is not None:  # a hook may have ended the resumed epoch before it was read
+            iterator = caught_up
         else:
             self._set_epoch(epoch)
             if place and place.get("strayed"):
