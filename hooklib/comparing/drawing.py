@@ -62,7 +62,8 @@ def draw_regrets(rows: Sequence[dict[str, Any]], axes: Axes) -> None:
 def _is_by_step(curve: Curve) -> bool:
     """Whether its epochs say less than its steps, as when they only number the rows of a log."""
     has_steps = all("step" in row for row in curve.rows) and curve.rows[-1]["step"] > 0
-    return has_steps and [row["epoch"] for row in curve.rows] != list(range(1, len(curve.rows) + 1))
+    epochs = [row["epoch"] for row in curve.rows if row["epoch"]]
+    return has_steps and epochs != list(range(1, len(epochs) + 1))
 
 
 def _epochs(curve: Curve) -> list[float]:

@@ -208,14 +208,11 @@ class JointUpdate:
             from hooklib.backend import scalers
 
             overflowed = hasattr(first, "found_inf") and scalers.unscale_for_fused(first)
-            coming = [
-                optimizer
-                for optimizer in coming
-                if optimizer is first or scalers.unscale_ahead(self._scaler, optimizer)
-            ]
-            self._applied = self._updates.prepare(
-                guard=True, overflowed=overflowed or len(coming) < len(self._optimizers)
-            )
+            others = [
+                other for other in coming if other is not first and _has_gradients(other)
+            ]  # a scaler steps no more
+            coming = [first, *(other for other in others if scalers.unscale_ahead(self._scaler, other))]
+            self._applied = self._updates.prepare(guard=True, overflowed=overflowed or len(coming) <= len(others))
             scalers.hold_floor(self._scaler)
         self._waiting = {optimizer: [parameter.grad for parameter in optimized(optimizer)] for optimizer in coming}
 
@@ -227,6 +224,10 @@ class JointUpdate:
             if hasattr(caller, "unscale_") and caller.is_enabled():  # type: ignore[union-attr]
                 raise ValueError("A list of optimizers under a GradScaler needs attach(..., scaler=scaler).")
         self._has_looked_for_a_scaler = True
+
+
+def _has_gradients(optimizer: Any) -> bool:
+    return any(parameter.grad is not None for parameter in optimized(optimizer))
 
 
 def _has_only_new_gradients(optimizer: Any, before: list[Any]) -> bool:

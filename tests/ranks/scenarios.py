@@ -11,6 +11,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import breaking
 import pytest
 import torch
 import torch.distributed as dist
@@ -636,6 +637,14 @@ def a_rank_that_validates_alone_rolls_all_back():
         run.report(values)
     assert run.history["val_loss"] == [mlp()(torch.ones(4)).sum().item()]
     same_weights(model.module, mlp())
+
+
+@scenario
+def generated_jobs_resume_exactly():
+    comparisons = [breaking.compare(seed, ["signal", "exception", "limit", "break"]) for seed in range(300, 320)]
+    assert [
+        (one.words, one.losses, one.differences) for one in comparisons if one.losses or one.verdict == "wrong"
+    ] == []
 
 
 def killed(kind):

@@ -30,7 +30,27 @@ READS = {
 }
 
 
-def reads_in_a_step(*hooks, **options):
+def in_a_trainer(hooks, data, **options):
+    fitted = trainer(*hooks, **options)
+    return lambda: fitted.fit(data, data[:2], max_epochs=1)
+
+
+def in_run_batches(hooks, data, **options):
+    model = mlp()
+    optimizer = sgd(model)
+    run = hl.attach(list(hooks), model=model, optimizer=optimizer, **options)
+
+    def train():
+        for inputs, targets in run.batches(data, steps=len(data) // 2):
+            run.loss(torch.nn.functional.cross_entropy(model(inputs), targets)).backward()
+            if run.batch % 2 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    return train
+
+
+def reads_in_a_step(*hooks, loop=in_a_trainer, **options):
     """From device to host, as the difference between a longer and a shorter epoch."""
 
     def reads(steps):
@@ -46,9 +66,10 @@ def reads_in_a_step(*hooks, **options):
                 hidden.append(function is torch.ops.aten._local_scalar_dense.default)
                 return function(*args, **(kwargs or {}))
 
-        hidden, fitted, data = [], trainer(*hooks, **options), batches(steps)
+        hidden = []
+        train = loop(hooks, batches(steps), **options)
         with Functions(), Operators():
-            fitted.fit(data, data[:2], max_epochs=1)
+            train()
         return max(len(found), sum(hidden))
 
     return (reads(24) - reads(8)) / 16
@@ -75,6 +96,12 @@ def test_a_step_reads_nothing_from_the_device(precision):
         "schedule_unit": "step",
     }
     assert reads_in_a_step(*hooks, precision=precision, progress=True, **options) == 0
+
+
+def test_a_pass_of_run_batches_reads_nothing_from_the_device():
+    hooks = hl.EMA(), hl.GradNorm(), hl.Throughput(), hl.map_loss(lambda loss, event: 2 * loss)
+    assert reads_in_a_step(*hooks, loop=in_run_batches, clip_norm=1) == 0
+    assert reads_in_a_step(hl.SkipNonFinite(), loop=in_run_batches) == 0.5
 
 
 def test_fp16_and_skip_non_finite_each_read_once():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import multiprocessing
+import multiprocessing.util
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator
@@ -25,21 +25,24 @@ def outliving_signals(sets: Iterable[Any]) -> Iterator[None]:
         yield
         return
     originals = [loader.worker_init_fn for loader in loaders]
+    live_fits = _live_fits(os.getpid())
     for loader in loaders:
-        loader.worker_init_fn = _SetUp(loader.worker_init_fn, _live_fits())
-    _live_fits().value += 1
+        loader.worker_init_fn = _SetUp(loader.worker_init_fn, live_fits)
+    live_fits.value += 1
     try:
         yield
     finally:
-        _live_fits().value -= 1
+        live_fits.value -= 1
         for loader, set_up in zip(loaders, originals, strict=True):
             loader.worker_init_fn = set_up
 
 
 @functools.cache
-def _live_fits() -> Any:
-    """A count that workers see too. Persistent ones outlast a `fit`, and at exit Python ends them with SIGTERM."""
-    return multiprocessing.RawValue("i", 0)
+def _live_fits(process: int) -> Any:
+    """A count that this process's workers see too. At exit it is 0, since Python then ends them with SIGTERM."""
+    count = multiprocessing.RawValue("i", 0)
+    multiprocessing.util.Finalize(None, setattr, (count, "value", 0), exitpriority=0)
+    return count
 
 
 @frozen
@@ -54,5 +57,5 @@ class _SetUp:
             self.users(worker)
 
     def _end_unless_needed(self, *_: Any) -> None:
-        if not self.live_fits.value:
+        if self.live_fits.value <= 0:
             os._exit(0)

@@ -64,11 +64,17 @@ def parse_own(text: str) -> list[Row] | None:
         ]
     except (ValueError, csv.Error):
         return None
-    if not rows or not all(row.get("epoch", 0) >= 1 and row.get("step", -1) >= 0 for row in rows):
+    if not rows or not all(map(_has_own_counters, rows)):
         return None
     epochs = [row["epoch"] for row in rows]
     is_as_written = views.columns(rows) == names and as_csv(rows, names) == text
     return rows if is_as_written and epochs == sorted(epochs) else None
+
+
+def _has_own_counters(row: dict[str, float]) -> bool:
+    """Epochs count from 1. Only a baseline, before the first update, is of epoch 0."""
+    counters = row.get("epoch", -1), row.get("step", -1)
+    return counters == (0, 0) or (counters[0] >= 1 and counters[1] >= 0)
 
 
 def _own_value(name: str, cell: str) -> float:

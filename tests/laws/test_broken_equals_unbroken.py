@@ -1,0 +1,33 @@
+"""Law 3. However a run is left, it resumes to the unbroken run's weights and rows."""
+
+import inspect
+
+import parts
+import pytest
+from breaking import compare
+
+import hooklib as hl
+
+
+@pytest.mark.parametrize("first_seed", range(0, 160, 10))
+def test_a_broken_job_resumes_to_the_unbroken_one(first_seed):
+    comparisons = [compare(seed) for seed in range(first_seed, first_seed + 10)]
+    assert [(one.words, one.differences) for one in comparisons if one.verdict == "wrong"] == []
+    assert sum(one.verdict == "exact" for one in comparisons) >= 8
+
+
+def test_the_jobs_draw_from_every_built_in_hook():
+    def is_a_hook(value):
+        if inspect.isclass(value):
+            return issubclass(value, hl.TrainerHook)
+        returned = getattr(value, "__annotations__", {}).get("return", "")
+        return isinstance(value, hl.TrainerHook) or returned.startswith(("TrainerHook", "TrainingDirective"))
+
+    builders = {"TrainerHook", "Hook", "StaticHook", "CallEvery", "chain", "merge", "from_config"}
+    drawn = [getattr(hl, name, None) for name in {*parts.HOOKS, *parts.DISPLAYS, *builders}]
+    assert [name for name in hl.__all__ if is_a_hook(getattr(hl, name)) and getattr(hl, name) not in drawn] == []
+
+
+def test_the_comparison_notices_state_that_is_lost(monkeypatch):
+    monkeypatch.setattr(parts.Tally, "load_state_dict", lambda self, state: None)
+    assert any(compare(seed, ["signal"]).verdict == "wrong" for seed in range(10))
