@@ -31,7 +31,7 @@ notebooks: .venv/has-test
 reference: .venv/has-test
 	$(BIN)/python tests/reference.py > docs/reference.md
 
-# Uses $(PYTHON) as it is and installs nothing: it needs a CUDA build of torch, with toolz, attrs, tqdm and pytest.
+# Uses $(PYTHON) as it is and installs nothing: it needs a CUDA build of torch, pytest, and hooklib's dependencies.
 gpu:
 	$(PYTHON) -m pytest -q -m cuda tests/train/test_cuda.py tests/train/test_devices.py
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
