@@ -95,25 +95,29 @@ def preserved_states(generators: Iterable[Any]) -> Iterator[None]:
 
 
 def _python_state(generator: Any) -> tuple[Any, ...]:
-    """A Mersenne Twister's 624 words are kept as bytes, which are much quicker to store than as many numbers."""
+    """A Mersenne Twister's 624 words are kept as text, which is much quicker to store than as many numbers."""
     version, words, gaussian = generator.getstate()
-    return version, array.array("I", words).tobytes(), gaussian
+    return version, array.array("I", words).tobytes().hex(), gaussian
 
 
 def _set_python_state(generator: Any, state: Any) -> None:
     version, words, gaussian = state
-    generator.setstate((version, tuple(array.array("I", words)), gaussian))
+    generator.setstate((version, tuple(_words(words)), gaussian))
 
 
 def _listed(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _listed(item) for key, item in value.items()}
     if getattr(value, "shape", None) == (624,):
-        return value.astype("uint32").tobytes()
+        return value.astype("uint32").tobytes().hex()
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _with_key(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_key(item) for key, item in value.items()}
-    return array.array("I", value).tolist() if isinstance(value, bytes) else value
+    if not isinstance(value, dict):
+        return value
+    return {name: _words(item) if name == "key" else _with_key(item) for name, item in value.items()}
+
+
+def _words(stored: Any) -> Any:
+    return array.array("I", bytes.fromhex(stored)).tolist() if isinstance(stored, str) else stored

@@ -286,6 +286,8 @@ class OwnLoop:
             self._repeated.at_the_end()
         if run.position.epoch and not run.stopped and not self._was_resumed:
             self._events.check()
+            if run.history.rows and not run.hooks.metrics_are_known:
+                run.check_metrics()
         self._events.warn_of_idle_hooks(self._was_resumed)
 
     @contextmanager

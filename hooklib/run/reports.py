@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from attrs import evolve
+
 from hooklib.backend.ranks import Ranks, reduce_means
 from hooklib.core.errors import warn
 from hooklib.core.events import WeightsNeeded
@@ -89,11 +91,12 @@ class Reports:
             self._add_row(values, mid_epoch=False, names_complete=False, saves_wait=True)
 
     def add_left_over_losses(self) -> None:
-        """An epoch without a report still gets its `train_loss`."""
+        """An epoch without a report still gets its `train_loss`. Other metrics may yet come with a report."""
         if self._place.epoch_has_report or not any(self._run.ranks.maximum(not self._body.mean.is_empty())):
             return
         if values := self._agreed({}, with_the_loss=True):
-            self._add_row(values, mid_epoch=False, names_complete=True, saves_wait=False)
+            self._run.expect(evolve(self._run.state.metrics.expected, awaits_validation=False))
+            self._add_row(values, mid_epoch=False, names_complete=False, saves_wait=False)
 
     def before_a_validation(self) -> None:
         if not self._is_before_the_loop():

@@ -48,6 +48,10 @@ def test_on_two_ranks(job, name):
     check(job[0], name, job[1])
 
 
+def test_generated_jobs_resume_exactly(tmp_path):
+    check(tmp_path, "generated_jobs_resume_exactly", torchrun(tmp_path, "generated_jobs_resume_exactly"))
+
+
 def test_a_killed_job_resumes_exactly_and_also_as_one_process(tmp_path):
     for kind in ("plain", "sharded"):
         assert "Signal 9" in torchrun(tmp_path, "killed", kind)

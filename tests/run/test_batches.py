@@ -88,6 +88,20 @@ def test_a_reported_train_loss_wins():
     assert run.history["train_loss"] == [7.0]
 
 
+def test_a_metric_may_first_be_reported_after_an_epoch_with_only_losses():
+    def train(reports_at):
+        run, update = attached(hl.EarlyStopping("val_loss"))
+        for batch in run.batches(batches(), steps=7):
+            update(*batch)
+            if run.step == reports_at:
+                run.report(val_loss=1.0)
+        return run.history
+
+    assert train(reports_at=6).curve("val_loss") == ([6], [1.0])
+    with pytest.raises(hl.MetricNotFoundError):
+        train(reports_at=None)
+
+
 def test_by_steps_each_time_through_is_an_epoch_that_the_data_is_told_of():
     class Data(list):
         def set_epoch(self, epoch):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from hooklib.backend.weights import keys_by_name
+from hooklib.backend.wrappers import named_buffers
 import functools
 import os
 import threading
@@ -26,6 +28,7 @@ from hooklib.run.saving.lineage import Lineage
 from hooklib.run.saving.resuming import Choice, choose
 from hooklib.run.saving.snapshot import Snapshot
 
+_BUFFERS = ""  # their key among the hooks' digests
 _BY_RANK = ("random", "loop", "measured", "state", "state_identities", "own_loop", "gradients")
 
 
@@ -128,6 +131,15 @@ class FolderSaver(Saver):
     def _is_sharded(self) -> bool:
         return hasattr(self._model, "state_dict") and shards.any_in(self._model.state_dict())
 
+    def _buffers_in(self, snapshot: Snapshot) -> dict[str, Any]:
+        """The model's live ones, of which each rank may have its own, as of batch norm's statistics."""
+        live = snapshot.get("model", {}) | snapshot.get("live_weights", {})
+        if not live:
+            return {}
+        keys = keys_by_name(self._model)
+        own = [key for name in named_buffers(self._model) for key in keys.get(name, ()) if key in live]
+        return {key: live[key] for key in own if not shards.any_in(live[key])}
+
     def _gathered(self, snapshot: Callable[[], Snapshot]) -> Snapshot:
         """Rank 0's snapshot, with whatever differs on the others under "ranks"."""
         ranks = self._ranks
@@ -135,14 +147,18 @@ class FolderSaver(Saver):
 
         def take() -> dict[str, str]:
             taken.update(storable(snapshot()))
-            return {key: trees.fingerprint(value) for key, value in taken["hooks"].items() if ranks.size > 1}
+            if ranks.size == 1:
+                return {}
+            own = taken["hooks"] | {_BUFFERS: self._buffers_in(taken)}
+            return {key: trees.fingerprint(value) for key, value in own.items()}
 
         digests = ranks.on_each(take)  # so that a state which one rank cannot save is an error on all
         if ranks.size > 1:
             differing = [key for key, digest in digests[ranks.rank].items() if digest != digests[0].get(key)]
-            hooks = {key: taken["hooks"][key] for key in differing if not shards.any_in(taken["hooks"][key])}
+            buffers = self._buffers_in(taken) if _BUFFERS in differing else {}
+            hooks = {key: own for key, own in taken["hooks"].items() if key in differing and not shards.any_in(own)}
             share = {key: taken[key] for key in _BY_RANK if key in taken and not shards.any_in(taken[key])}
-            share |= {"hooks": hooks, "keys": list(taken["hooks"])}
+            share |= {"hooks": hooks, "keys": list(taken["hooks"]), "buffers": buffers}
             taken["ranks"] = ranks.gather(trees.tree_map(lambda x: x.cpu() if hasattr(x, "cpu") else x, share))
         return taken
 
@@ -172,6 +188,7 @@ def _read(path: Path, model: Any, ranks: Ranks) -> Snapshot:
     share = checkpoint["ranks"][ranks.rank]
     hooks = checkpoint["hooks"] | share["hooks"]
     by_rank = {key: share[key] for key in _BY_RANK if key in share}
+    by_rank["live_weights"] = checkpoint.get("live_weights", {}) | share.get("buffers", {})
     return checkpoint | by_rank | {"hooks": {key: hooks[key] for key in share["keys"]}}
 
 
