@@ -13,9 +13,12 @@ from hooklib.backend.devices import mover
 from hooklib.backend.gradients import drop_gradients, foreach_groups, gradients_of, multiply, parameters_of, total_norm
 from hooklib.backend.optimizers import evaluation_weights, is_schedule_free
 from hooklib.backend.randomness import preserved_randomness
+from hooklib.backend.run_weights import RunWeights as RunWeights
+from hooklib.backend.run_weights import WeightsCopy as WeightsCopy
 from hooklib.backend.trees import tree_leaves, tree_map
-from hooklib.backend.weights import WeightsCopy as WeightsCopy  # for the built-in hooks, and not yet a promise
 from hooklib.backend.weights import assign, copy_weights, preserved_modes, preserved_values, set_weights, sharded_like
+from hooklib.backend.weights import keys_by_name as keys_by_name
+from hooklib.backend.weights import swapped_in as swapped_in
 from hooklib.backend.wrappers import (
     bare_model,
     named_modules,
@@ -25,7 +28,9 @@ from hooklib.backend.wrappers import (
     sharded_modules,
     wait_for,
 )
+from hooklib.backend.wrappers import named_buffers as named_buffers
 
+# The names that are imported `as` themselves serve the built-in hooks, and are not yet a promise.
 __all__ = [
     "assign",
     "bare_model",

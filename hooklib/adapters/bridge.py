@@ -304,7 +304,8 @@ class Bridge:
         values = reduce_means(run.ranks, {name: Mean(value) for name, value in self._held.items()})
         self._held = {}
         if values:
-            run.report(values, mid_epoch, names_complete and (bool(self._validated) or not self._validates))
+            is_complete = names_complete and (bool(self._validated) or not self._validates)
+            run.report(values, mid_epoch, is_complete, validated=self._validated if names_complete else None)
 
     # The host's checkpoints
 

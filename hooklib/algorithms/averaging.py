@@ -39,6 +39,8 @@ class _Averaging(TrainerHook):
     _is_sharded = False
     _is_rare = False  # whether it averages so seldom that it can look at the frozen parameters' values each time
     _frozen: frozenset[str] = frozenset()  # the parameters that are their own average
+    buffers = False  # whether it averages those too
+    _constant: frozenset[str] = frozenset()  # the buffers that cannot be averaged
     _layout: list[tuple[Any, ...]] | None = None  # of the parameters, when they were last looked at
 
     _average: dict[str, Tensor]
@@ -54,8 +56,10 @@ class _Averaging(TrainerHook):
         if tensors.sharded_modules(self._model):
             raise ValueError("A sharded model cannot be copied. Use load_weights(checkpoint, averaged=True).")
         self._follow_the_model()
+        if self._access.scored:
+            self._access.scored.lend()
         with self._swapped_in(self._average):
-            model: nn.Module = copy.deepcopy(tensors.bare_model(self._model))
+            model = _copy_of(tensors.bare_model(self._model))
         return model.eval()
 
     def state_dict(self) -> dict[str, Any]:
@@ -68,6 +72,7 @@ class _Averaging(TrainerHook):
         self._forget_the_parameters()
 
     def reset(self) -> None:
+        self._constant = frozenset()
         self.count = 0  # of the weights that went into the average
         self._average = {}
         self._forget_the_parameters()
@@ -86,9 +91,22 @@ class _Averaging(TrainerHook):
     @around("validation", optional=True)
     @contextmanager
     def _validate_the_average(self, event: TrainingEvent) -> Iterator[None]:
+        scored = event.access.scored
+        published = self._access.averaged_weights
+        outer_hidden = scored.hidden if scored else {}  # by an average that comes earlier in the list
+        outer = dict(published) if outer_hidden else {}
         self._follow_the_model()
-        with self._swapped_in(self._to_validate(event)):
-            yield
+        average = self._to_validate(event)
+        self._publish(average)
+        with self._swapped_in(average) as hidden:
+            published.update(outer | published)
+            try:
+                if scored:
+                    scored.hidden = hidden | outer_hidden
+                yield
+            finally:
+                if scored:
+                    scored.hidden = outer_hidden
 
     def _forget_the_parameters(self) -> None:
         self._live = {}
@@ -101,7 +119,8 @@ class _Averaging(TrainerHook):
         frozen = self._access.frozen.names(thorough=thorough)
         if frozen == self._frozen and self._layout and self._is_sharded:  # fully_shard swaps its parameters as it goes
             return
-        layout = [(name, *_layout_of(parameter)) for name, parameter in self._model.named_parameters()]
+        buffers = self._model.named_buffers() if self.buffers else ()
+        layout = [(name, *_layout_of(tensor)) for name, tensor in [*self._model.named_parameters(), *buffers]]
         if layout == self._layout and frozen == self._frozen:
             return
         was_frozen = self._frozen
@@ -115,9 +134,27 @@ class _Averaging(TrainerHook):
         self._live = {
             name: p for name, p in floating.items() if name not in frozen or name in self._average
         } or floating
+        if self.buffers:
+            averaged = self._buffers_to_average()
+            old_names |= {
+                buffer: name for name, buffer in averaged.items() if old_names
+            }  # a module may replace its own
+            self._live |= averaged
         if self._average:
             self._average = self._carried_over(old_names or {p: name for name, p in self._live.items()}, was_frozen)
         self._publish(self._average)
+
+    def _buffers_to_average(self) -> dict[str, Tensor]:
+        """Those that checkpoints hold. One that is not finite, such as a mask, has no average."""
+        named = tensors.named_buffers(self._model).items()
+        filled = {name: b for name, b in named if not nn.parameter.is_lazy(b) and b.layout == torch.strided}
+        floating = {name: b for name, b in filled.items() if b.is_floating_point() and b.element_size() > 1}
+        if self._average and not floating.keys() & self._average.keys():
+            return {}  # an average goes on as it was begun, since the run's values so far are its scores
+        if new := floating.keys() - self._average.keys() - self._constant:
+            stored = tensors.keys_by_name(self._model)
+            self._constant |= {name for name in new if name not in stored or not floating[name].isfinite().all()}
+        return {name: buffer for name, buffer in floating.items() if name not in self._constant}
 
     def _carried_over(self, old_names: Mapping[Tensor, str], was_frozen: frozenset[str]) -> dict[str, Tensor]:
         average = {}
@@ -167,27 +204,39 @@ class _Averaging(TrainerHook):
         return average
 
     @contextmanager
-    def _swapped_in(self, average: dict[str, Tensor]) -> Iterator[None]:
-        live = list(self._live.values()) if average else []
-        with tensors.preserved_values(live):
-            tensors.assign(live, list(average.values()))
-            try:
-                yield
-            finally:
-                tensors.reshard(self._model)
+    def _swapped_in(self, average: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+        """Gives the live values, by name. Beside those that it averages, `average` may name other buffers."""
+        if not average:
+            yield {}
+            return
+        named = tensors.named_buffers(self._model) | self._live
+        targets = [named[name] for name in average]
+        with tensors.swapped_in(self._model, targets, list(average.values())) as hidden:
+            yield self._by_key(dict(zip(average, hidden, strict=True)))
 
     def _publish(self, average: Mapping[str, Tensor]) -> None:
         """Tell `restore_best` and checkpoints what stands in for the weights."""
-        published = self._access.averaged_weights
-        published.clear()
-        if average:
-            own_name = {parameter: name for name, parameter in self._live.items()}
-            aliases = tensors.named_parameters(self._model, aliases=True).items()
-            published.update(average)
-            published.update({alias: average[own_name[p]] for alias, p in aliases if p in own_name})
+        self._access.averaged_weights.clear()
+        self._access.averaged_weights.update(self._by_key(average))
+
+    def _by_key(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Under their keys in the state dict, of which a tied weight has several."""
+        if not values:
+            return {}
+        model = self._model
+        named = tensors.named_parameters(model, aliases=True) | tensors.named_buffers(model, aliases=True)
+        by_tensor = {named[name]: value for name, value in values.items() if name in named}
+        keys = tensors.keys_by_name(model)
+        return {key: by_tensor[named[name]] for name in keys if named[name] in by_tensor for key in keys[name]}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_model": None, "_access": None, "_live": {}, "_layout": None, "_frozen": frozenset()}
+
+
+def _copy_of(model: nn.Module) -> nn.Module:
+    """What a module has computed from its parameters, as `weight_norm` does, cannot be copied with its graph."""
+    held = [value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)]
+    return copy.deepcopy(model, {id(value): value.detach().clone() for value in held if not value.is_leaf})
 
 
 def _layout_of(parameter: Tensor) -> tuple[Any, ...]:
@@ -210,11 +259,13 @@ def _precise_copy(parameter: Tensor) -> Tensor:
 
 
 class EMA(_Averaging):
-    """An exponential moving average of the parameters, which validation then uses.
+    """An exponential moving average of the weights, which validation then uses.
 
     Args:
-        decay: The share of the average that each update keeps.
+        decay: The share of the average that each update keeps. For a warm-up, a function that gives it after `n`
+            updates of the average.
         start_step: The average starts as a copy at the first update from this one on, as torch's `AveragedModel` does.
+        buffers: Whether floating-point buffers, such as batch norm's statistics, are averaged too.
 
     >>> ema = EMA(decay=0.9)
     >>> _ = hl.Trainer(model, optimizer, loss_fn, hooks=[ema], progress=False).fit(train, max_epochs=1)
@@ -224,21 +275,30 @@ class EMA(_Averaging):
 
     trigger = (OptimizerStepCompleted,)
 
-    def __init__(self, decay: float = 0.999, *, start_step: int = 0) -> None:
+    def __init__(
+        self, decay: float | Callable[[int], float] = 0.999, *, start_step: int = 0, buffers: bool = True
+    ) -> None:
         super().__init__()
-        self.decay = checks.number("EMA's decay", decay, "[0, 1)")
+        self.decay = decay if callable(decay) else checks.number("EMA's decay", decay, "[0, 1)")
         self.start_step = checks.whole_number("EMA's start_step", start_step)
-        self.parameters = {"decay": decay, "start_step": start_step}
+        self.buffers = buffers
+        self.parameters = {"decay": decay, "start_step": start_step, "buffers": buffers}
 
     def __call__(self, event: TrainingEvent, /) -> None:
         if event.step >= self.start_step:
-            self._add(1 - self.decay, event)
+            self._add(1 - self._decay_now(), event)
+
+    def _decay_now(self) -> float:
+        if not callable(self.decay):
+            return self.decay
+        return checks.number(f"EMA's decay({self.count})", self.decay(self.count), "[0, 1]") if self.count else 0.0
 
 
 class SWA(_Averaging):
     """The plain mean of the parameters at the end of each epoch, which validation then uses.
 
-    Whenever the mean is used, batch-norm statistics are computed for it, in a pass over the training data.
+    Whenever the mean is used, batch-norm statistics are computed for it, in a pass over the training data. A batch
+    norm that is held in eval mode keeps its own.
 
     Args:
         start_epoch: The first epoch that goes into the mean.
@@ -255,6 +315,8 @@ class SWA(_Averaging):
     _is_rare = True
     _added_at: tuple[int, int] | None = None  # the epoch and step whose weights are the last in the mean
     _before: dict[str, Tensor] | None = None  # the mean without them, if their epoch may yet go on
+    _norms: tuple[tuple[str, nn.Module], ...] = ()
+    _resting: tuple[str, ...] | None = None  # those of them that were in eval mode at the last update
 
     def __init__(self, start_epoch: int, *, loader: Iterable[Any] | None = None) -> None:
         super().__init__()
@@ -273,17 +335,19 @@ class SWA(_Averaging):
 
     def state_dict(self) -> dict[str, Any]:
         last = {"added_at": self._added_at, "before": self._before} if self._added_at else {}
-        return super().state_dict() | last
+        return super().state_dict() | last | ({"resting": self._resting} if self._resting else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._added_at = state.get("added_at")
         self._before = state.get("before")
+        self._resting = tuple(state.get("resting", ()))
 
     def reset(self) -> None:
         super().reset()
         self._added_at = None
         self._before = None
+        self._resting = None
 
     def _take_back_if_the_epoch_went_on(self, event: TrainingEvent) -> None:
         """Each epoch counts once, however often a limit has cut it short."""
@@ -301,8 +365,16 @@ class SWA(_Averaging):
 
     @on(ModelReady)
     def _check_data(self, event: ModelReady) -> None:
+        modules = tensors.named_modules(self._model).items()
+        self._norms = tuple((name, one) for name, one in modules if isinstance(one, nn.modules.batchnorm._BatchNorm))
+        if self._resting is None and self._model.training:
+            self._note_the_modes(event)
         if self._norm_buffers() and self.loader is None and event.access.training_passes is None:
             raise ValueError("SWA needs data that it can go over again, for batch norm. Pass SWA(..., loader=...).")
+
+    @on(OptimizerStepCompleted, optional=True)
+    def _note_the_modes(self, event: TrainingEvent) -> None:
+        self._resting = tuple(name for name, norm in self._norms if not norm.training)
 
     @on(CheckpointSaving, optional=True)
     def _publish_for_saving(self, event: CheckpointSaving) -> None:
@@ -320,14 +392,25 @@ class SWA(_Averaging):
         return self._mixed(_clones(self._average), 1 / (self.count + 1))
 
     @contextmanager
-    def _swapped_in(self, average: dict[str, Tensor]) -> Iterator[None]:
+    def _swapped_in(self, average: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         buffers = self._norm_buffers() if average else {}
-        with super()._swapped_in(average), tensors.preserved_values(list(buffers.values())):
+        with super()._swapped_in(average | buffers) as hidden:
             if buffers:
-                with tensors.preserved_randomness(self._access.device), tensors.preserved_modes(self._model):
-                    swa_utils.update_bn(self._passes(), _Runner(self._model))
-            self._publish({**average, **{name: buffer.clone() for name, buffer in buffers.items()}})
-            yield
+                self._compute_the_statistics()
+            if average:
+                self._publish(average | _clones(buffers))
+            yield hidden
+
+    def _compute_the_statistics(self) -> None:
+        model = self._model
+        training = self._training_norms().values()
+        with tensors.preserved_randomness(self._access.device), tensors.preserved_modes(model):
+            if not model.training:
+                model.train()
+            for name, norm in tensors.named_modules(model).items():
+                if name in (self._resting or ()):
+                    norm.eval()
+            swa_utils.update_bn(self._passes(), _Runner(training))
 
     def _passes(self) -> Iterator[Callable[[], Any]]:
         if self.loader is None:
@@ -339,18 +422,24 @@ class SWA(_Averaging):
                 inputs = batch[0] if isinstance(batch, list | tuple) else batch
                 yield functools.partial(tensors.bare_model(self._model), move(inputs))
 
-    def _norm_buffers(self) -> dict[str, Tensor]:
+    def _training_norms(self) -> dict[str, nn.Module]:
         modules = tensors.named_modules(self._model).items()
         norms = {name: module for name, module in modules if isinstance(module, nn.modules.batchnorm._BatchNorm)}
-        return {name: buffer for prefix, norm in norms.items() for name, buffer in norm.named_buffers(prefix)}
+        return {name: norm for name, norm in norms.items() if name not in (self._resting or ())}
+
+    def _norm_buffers(self) -> dict[str, Tensor]:
+        return {name: b for prefix, norm in self._training_norms().items() for name, b in norm.named_buffers(prefix)}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_norms": ()}
 
 
 class _Runner(nn.Module):
-    """Lets `update_bn`, which knows one form of batch, run passes over batches of any form."""
+    """Lets `update_bn`, which knows one form of batch, run passes over batches of any form for these `norms`."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, norms: Iterable[nn.Module]) -> None:
         super().__init__()
-        self.model = model
+        self.norms = nn.ModuleList(norms)
 
     def forward(self, run_pass: Callable[[], Any]) -> None:
         run_pass()

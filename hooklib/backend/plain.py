@@ -8,13 +8,14 @@ from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from typing import Any
 
-from hooklib.backend import randomness
+from hooklib.backend import randomness, trees
 from hooklib.backend.trees import Path
 from hooklib.backend.wrappers import is_module
 
 _KIND = "hooklib.kind"
 _SCALARS = {type(None), bool, int, float, complex, str, bytes}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_LEFT_OUT = "hooklib.left_out"  # stands for a frozen weight
 _SMALL = 4096  # bytes. Such an array is stored as bytes, since torch.save is slow with many tensors.
 
 
@@ -88,8 +89,20 @@ def rebuilt(saved: Any) -> Any:
     return restored(None, saved, (), ())
 
 
+def without(saved: Any, identities: Collection[object]) -> Any:
+    """What `dumped` gave, but for the weights of these identities, which a resume then leaves as they are."""
+    from hooklib.backend.weights import identity_of
+
+    if not identities:
+        return saved
+    return trees.tree_map(lambda leaf: _LEFT_OUT if identity_of(leaf) in identities else leaf, saved)
+
+
 def restored(live: Any, saved: Any, path: Path, kept: Collection[Path]) -> Any:
     """What `dumped` was given. At the `kept` paths that is the `live` object itself, filled anew."""
+    if is_module(live) and (left_out := [key for key, value in saved.items() if type(value) is str]):
+        own = live.state_dict()
+        saved = saved | {key: own[key] for key in left_out if saved[key] == _LEFT_OUT}
     if is_an_object(live):
         return _loaded(live, saved)
     kind = saved.get(_KIND) if isinstance(saved, dict) else None

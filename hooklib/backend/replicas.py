@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from hooklib.backend.ranks import Ranks
-from hooklib.backend.wrappers import is_a, is_sharded, outside_parameters, sharded_modules, shells
+from hooklib.backend.wrappers import is_a, is_sharded, named_buffers, outside_parameters, sharded_modules, shells
 from hooklib.core.errors import warn
 
 
@@ -48,10 +48,16 @@ class Replicas:
             self.ddp.__setstate__(self.ddp.__getstate__())
             self._trainable = flags
 
-    def share_buffers(self) -> None:
-        """Give every rank the buffers of rank 0, as DDP would at its next forward pass."""
+    def share_buffers(self, averaged: Mapping[str, Any]) -> None:
+        """Give every rank the buffers of rank 0, as DDP would at its next forward pass, and their average too."""
         if self.ddp and self.ddp.will_sync_module_buffers():
             self.ddp._sync_buffers()
+            from hooklib.backend.weights import keys_by_name
+
+            keys = keys_by_name(self.ddp) if averaged else {}
+            for key in [keys[name][0] for name in named_buffers(self.ddp) if name in keys]:
+                if key in averaged:
+                    sys.modules["torch.distributed"].broadcast(averaged[key], group=self.ddp.process_group, group_src=0)
 
     def warn_of_drift(self, ranks: Ranks) -> None:
         """DDP keeps the gradients equal, and never looks at the weights again."""

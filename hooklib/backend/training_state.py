@@ -12,10 +12,16 @@ from hooklib.backend.wrappers import is_module, named_parameters, outside_parame
 from hooklib.core.errors import warn
 
 
-def _with_own(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
-    """The saved weights, and the model's own in the place of those that were left out."""
-    present = named_parameters(model, aliases=True)
-    return {name: present[name] for name in state.get("left_out", ()) if name in present} | dict(state["model"])
+def _with_own(model: Any, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The saved weights, with the model's own in place of the frozen ones that were left out."""
+    from hooklib.backend import weights
+
+    saved: Mapping[str, Any] = state["model"]
+    if not state.get("left_out"):
+        return saved
+    own = weights.state(model)
+    keys = weights.keys_by_name(model)
+    return {key: own[key] for name in state["left_out"] for key in keys.get(name, ()) if key in own} | dict(saved)
 
 
 @frozen
@@ -46,16 +52,17 @@ class TrainingState:
 
     def _add_evaluation_weights(self, state: dict[str, Any]) -> None:
         """Under a schedule-free optimizer, `model` gets the weights that are scored. Those that train lie beside."""
-        from hooklib.backend import gradients, optimizers
+        from hooklib.backend import gradients, optimizers, weights
 
         named = named_parameters(self.model, aliases=True)
         for optimizer in filter(optimizers.is_schedule_free, self.optimizers.values()):
             if optimizers.is_training(optimizer):
                 trained = set(gradients.parameters_of(optimizer))
-                names = [name for name, parameter in named.items() if parameter in trained]
+                keys = weights.keys_by_name(self.model)
+                live = {key: one for name, one in named.items() if one in trained for key in keys[name]}
                 with optimizers.evaluation_weights(optimizer):
-                    scored = {name: named[name].detach().clone() for name in names}
-                state.setdefault("training_weights", {}).update({name: named[name].detach() for name in names})
+                    scored = {key: parameter.detach().clone() for key, parameter in live.items()}
+                state.setdefault("training_weights", {}).update({key: one.detach() for key, one in live.items()})
                 state["model"].update(scored)
 
     def mismatch(self, state: Mapping[str, Any], built: Mapping[str, int]) -> str | None:

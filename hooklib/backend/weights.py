@@ -5,22 +5,23 @@ from __future__ import annotations
 import copy
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from attrs import define
 from torch import Tensor, nn
 
 from hooklib.backend.gradients import foreach_groups
 from hooklib.backend.wrappers import (
     bare_model,
+    folding_modules,
     is_sharded,
     local,
+    named_buffers,
     named_parameters,
-    outside_parameters,
     plain_name,
     reshard,
+    sharded_modules,
 )
 
 
@@ -33,63 +34,18 @@ def state(model: Any) -> dict[str, Any]:
     return {plain_name(name): value for name, value in entries if not nn.parameter.is_lazy(value)}
 
 
-@define
-class WeightsCopy:
-    """A run's weights at one moment: what `restore_best`, snapshots and `find_lr` go back to.
-
-    Its methods take the run's `frozen`, or None. What it knows to be unchanged is left out, until that changes.
-    """
-
-    model: dict[str, Any]  # by the keys of its state dict
-    outside: Mapping[int, Any]  # the optimizers' other parameters, by their place
-
-    @classmethod
-    def take(
-        cls, model: Any, optimizers: Any, frozen: Any, replacements: Mapping[str, Tensor] | None = None
-    ) -> WeightsCopy:
-        """`replacements` stand in for the parameters of their names, as an average does."""
-        reshard(model)
-        keys = _keys_by_name(model)
-        leaving = _as_keys(frozen.names() if frozen else (), keys)
-        replaced = {key: value for name, value in (replacements or {}).items() for key in keys.get(name, [name])}
-        outside = {index: copy_of(parameter) for index, parameter in outside_parameters(model, optimizers).items()}
-        return cls(copy_weights(model, replaced, leaving=leaving), outside)
-
-    def complete(self, model: Any, frozen: Any, keeper: str) -> None:
-        """Add the earlier values of the parameters that were left out, and have changed since."""
-        if frozen:
-            keys = _keys_by_name(model)
-            by_name = {name: self.model[found[0]] for name, found in keys.items() if found[0] in self.model}
-            known = frozen.completed(self.model | by_name, keeper)
-            added = known.keys() - self.model.keys() - by_name.keys()
-            self.model = self.model | {key: known[name] for name in sorted(added) for key in keys.get(name, [name])}
-
-    def restore(self, model: Any, optimizers: Any, frozen: Any, keeper: str) -> None:
-        """If the model has changed so that the copy no longer fits, it raises `ValueError`, and loads nothing."""
-        reshard(model)
-        self.complete(model, frozen, keeper)
-        leaving = _as_keys(frozen.names(thorough=False) if frozen else (), _keys_by_name(model))
-        set_weights(model, self.model, leaving=leaving)
-        for index, parameter in outside_parameters(model, optimizers).items():
-            if index in self.outside:
-                parameter.detach().copy_(self.outside[index])
-
-
-def _keys_by_name(model: Any) -> dict[str, list[str]]:
-    """Where each parameter is in the state dict. A wrapper may give it another key there, so it goes by the tensor."""
-    entries = state(model)
+def keys_by_name(model: Any) -> dict[str, list[str]]:
+    """Where each parameter and buffer is in the state dict. Wrappers change the keys, so it goes by the tensor."""
+    bare = bare_model(model)
+    raw = bare.state_dict(keep_vars=True) if sharded_modules(model) else bare.state_dict()
+    entries = {plain_name(key): value for key, value in raw.items()}
     parameters = named_parameters(model, aliases=True)
+    named = parameters | named_buffers(model, aliases=True)
     unnamed: dict[object, list[str]] = {}
-    for key in entries.keys() - parameters.keys():
+    for key in sorted(entries.keys() - named.keys()):
         unnamed.setdefault(identity_of(entries[key]), []).append(key)
-    return {
-        name: [name] if name in entries or not unnamed else unnamed.get(identity_of(parameter), [name])
-        for name, parameter in parameters.items()
-    }
-
-
-def _as_keys(names: Collection[str], keys: Mapping[str, list[str]]) -> set[str]:
-    return {key for name in names for key in keys.get(name, [name])}
+    found = {name: [name] if name in entries else unnamed.get(identity_of(value)) for name, value in named.items()}
+    return {name: keys or [name] for name, keys in found.items() if keys or name in parameters}
 
 
 def copy_weights(
@@ -214,6 +170,46 @@ def preserved_values(tensors: list[Tensor]) -> Iterator[None]:
         yield
     finally:
         assign(tensors, saved)
+
+
+@contextmanager
+def swapped_in(model: nn.Module, targets: list[Tensor], values: list[Tensor]) -> Iterator[list[Tensor]]:
+    """A context in which these tensors of `model` have these `values`. It gives the values that they had."""
+    with preserved_folds(model):
+        with unfolded(model), torch.no_grad():
+            hidden = [torch.empty_like(tensor) for tensor in targets]
+            assign(hidden, targets)
+            assign(targets, values)
+        try:
+            yield hidden
+        finally:
+            reshard(model)
+            assign(targets, hidden)
+
+
+@contextmanager
+def unfolded(model: nn.Module) -> Iterator[None]:
+    """A context in which no adapter is folded into its base, as loralib's are in eval mode."""
+    folded = [module for module in folding_modules(model) if not module.training]
+    with ExitStack() as stack:
+        for module in folded:
+            stack.enter_context(preserved_modes(module))
+            module.train()
+        yield
+
+
+@contextmanager
+def preserved_folds(model: nn.Module) -> Iterator[None]:
+    """Unfolding is not exact. After this context such adapters are as they were, in the mode that they then have."""
+    before = [(one, one.training, list(map(copy_of, one.parameters(recurse=False)))) for one in folding_modules(model)]
+    try:
+        yield
+    finally:
+        for module, was_training, values in before:
+            with preserved_modes(module):
+                module.train(was_training)
+                for parameter, value in zip(module.parameters(recurse=False), values, strict=True):
+                    parameter.data.copy_(value)
 
 
 @contextmanager

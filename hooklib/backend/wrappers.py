@@ -59,9 +59,19 @@ def named_parameters(model: Any, *, aliases: bool = False) -> dict[str, Any]:
     return {plain_name(name): p for name, p in bare_model(model).named_parameters(remove_duplicate=not aliases)}
 
 
+def named_buffers(model: Any, *, aliases: bool = False) -> dict[str, Any]:
+    return {plain_name(name): b for name, b in bare_model(model).named_buffers(remove_duplicate=not aliases)}
+
+
 def named_modules(model: Any) -> dict[str, Any]:
     """The modules of `model`, named as if it were bare."""
     return {plain_name(name): module for name, module in bare_model(model).named_modules()}
+
+
+def folding_modules(model: Any) -> list[Any]:
+    """Those that do more in `train` than set flags, and have a parameter to fold into another, as loralib's do."""
+    plain = sys.modules["torch"].nn.Module.train
+    return [module for module in model.modules() if type(module).train is not plain and len(module._parameters) > 1]
 
 
 def each_optimizer(optimizer: Any) -> list[Any]:

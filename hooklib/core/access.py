@@ -72,6 +72,9 @@ class TrainingAccess:
         host_reports: The metrics that the host reports by itself, as far as they are known from the start.
         frozen: Knows the parameters that have not changed since the run began: see its `names`, `original` and
             `completed`.
+        weights: Takes and restores copies of the run's weights, with those of the modules in `state=`.
+        scored: Its `of(name)` tells which weights a metric's latest value scored: "live", "average", or None if
+            nobody can know.
         best_saves: By tag, the values and paths of the checkpoints that `SaveBest` keeps.
         record: Takes a hook's name and its values for the next row. `measure` calls it.
     """
@@ -105,6 +108,8 @@ class TrainingAccess:
     clips_first: bool = field(default=False, kw_only=True, repr=False)
     host_reports: tuple[str, ...] = field(default=(), kw_only=True, repr=False)
     frozen: Any = field(factory=_NothingFrozen, kw_only=True, repr=False)
+    weights: Any = field(default=None, kw_only=True, repr=False)
+    scored: Any = field(default=None, kw_only=True, repr=False)
     best_saves: dict[str, list[tuple[float, Any]]] = field(factory=dict, kw_only=True, repr=False)
     record: Callable[[str, Mapping[str, Any]], Any] = field(default=_nowhere, kw_only=True, repr=False)
 

@@ -167,6 +167,7 @@ class BestSave(NamedTuple):
     value: float
     k: int
     mode: str
+    weights: str | None = None  # "live" or "average". By default the average, once the run has validated.
 
 
 def as_best_saves(saves: Iterable[Any]) -> tuple[BestSave, ...]:
@@ -175,4 +176,5 @@ def as_best_saves(saves: Iterable[Any]) -> tuple[BestSave, ...]:
         checks.number("A saved value", save.value, "(-inf, inf)")
         checks.whole_number("The number of saves to keep", save.k, at_least=1)
         checks.choice("A saved value's mode", save.mode, ("min", "max"))
+        checks.choice("A saved value's weights", save.weights or "live", ("live", "average"))
     return checked

@@ -35,6 +35,10 @@ class NoBatchesError(ValueError):
     """The data is empty."""
 
 
+class UnknownWeightsError(ValueError):
+    """Nobody can know whether a value scored the live weights or their average."""
+
+
 def warn(message: str) -> None:
     """Warn, pointing at the nearest line outside hooklib."""
     frame = sys._getframe()

@@ -15,10 +15,12 @@ from hooklib.core.text.reprs import also_takes
 from hooklib.core.transformers.routing import on
 from hooklib.monitors.filters import Filter, get_last
 from hooklib.monitors.monitor import JUDGING_ARGUMENTS
+from hooklib.monitors.scoring import WEIGHTS_ARGUMENT, Weights, checked, scored_by
 from hooklib.monitors.vocabulary import BestIs, Mode
 from hooklib.monitors.watcher import Watcher, takes_effect
 
 
+@also_takes(WEIGHTS_ARGUMENT)
 @also_takes(JUDGING_ARGUMENTS)
 @define(eq=False, repr=False, slots=False, init=False)
 class SaveBest(Watcher):
@@ -40,6 +42,7 @@ class SaveBest(Watcher):
 
     best_is: BestIs = field(default="auto", on_setattr=takes_effect)
     filter_fn: Filter = field(default=get_last, on_setattr=takes_effect)
+    weights: Weights | None = field(default=None, kw_only=True, converter=checked)
 
     decides = ("save_tags", "save_best")
 
@@ -55,8 +58,11 @@ class SaveBest(Watcher):
         filter_fn: Filter = get_last,
         mode: Mode | None = None,
         relative: bool = False,
+        weights: Weights | None = None,
     ) -> None:
-        self.__attrs_init__(metric, monitor, min_delta, best_is, filter_fn, mode=mode, relative=relative)
+        self.__attrs_init__(
+            metric, monitor, min_delta, best_is, filter_fn, mode=mode, relative=relative, weights=weights
+        )
         self.k = self.parameters["k"] = checks.whole_number("SaveBest's k", k, at_least=1)
         self.tag = self.parameters["tag"] = tag
         if save(tag).save_tags == (None,):
@@ -71,6 +77,7 @@ class SaveBest(Watcher):
     def __call__(self, event: TrainingEvent, /) -> TrainingDirective | None:
         monitor = self.monitor
         self._saves = event.access.best_saves
+        scored = scored_by(self, event)
         if not monitor.record_metric_value(event):
             return None
         value = monitor.filtered_value
@@ -81,7 +88,9 @@ class SaveBest(Watcher):
         mode = "max" if monitor.best_is == "higher" else "min"
         standing = "the best" if monitor.is_best else f"among the best {self.k}"
         reason = f"{monitor.metric_name} is {value:.4g}, {standing} so far"
-        return TrainingDirective(save_tags=[self.tag], save_best=[(self.tag, value, self.k, mode)], reason=reason)
+        return TrainingDirective(
+            save_tags=[self.tag], save_best=[(self.tag, value, self.k, mode, scored)], reason=reason
+        )
 
     @on(ModelReady)
     def _claim_the_tag(self, event: ModelReady) -> None:
@@ -99,3 +108,6 @@ class SaveBest(Watcher):
                 f"{self!r} shares the tag {self.tag!r} with a SaveBest of another metric. "
                 "Give each its own, as in tag='best-accuracy'."
             )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"weights": None} | state)

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 from attrs import define, field
 
 from hooklib.core.directives import TrainingDirective, stop
-from hooklib.core.errors import warn
-from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent, WeightsValidated
+from hooklib.core.errors import CheckpointError, warn
+from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent
 from hooklib.core.text.reprs import also_takes
 from hooklib.core.transformers.routing import on, priority
 from hooklib.monitors.conditions import PATIENCE, START_FROM_EPOCH
 from hooklib.monitors.filters import Filter, get_last
 from hooklib.monitors.monitor import JUDGING_ARGUMENTS
 from hooklib.monitors.patience import Patience
+from hooklib.monitors.scoring import WEIGHTS_ARGUMENT, Weights, checked, scored_by
 from hooklib.monitors.vocabulary import BestIs
 from hooklib.monitors.watcher import Watcher, takes_effect
 
@@ -29,11 +30,9 @@ class _Keeper(Watcher):
     """Copies the weights at each best value, and puts them back at the end."""
 
     restore_best: bool
-    _model: Any = None
-    _optimizers: tuple[Any, ...] = ()
-    _frozen: Any = None  # the run's
+    weights: Weights | None
+    _of_the_run: Any = None  # its `RunWeights`
     _best: tensors.WeightsCopy | None = None
-    _validated: tuple[tuple[int, int], tensors.WeightsCopy] | None = None  # an epoch and step, and what was validated
 
     @property
     def changes_weights(self) -> bool:  # type: ignore[override]
@@ -44,47 +43,44 @@ class _Keeper(Watcher):
         if self._best is None:
             cause = "it has seen no finite value in a run" if self.restore_best else "pass restore_best=True"
             raise ValueError(f"{self.base_hook_name} has no weights to restore: {cause}.")
-        if self._model is None:
+        if self._of_the_run is None:
             raise ValueError(f"{self.base_hook_name} has weights but no model for them. Resume its run first.")
         from hooklib import tensors
 
-        for optimizer in filter(tensors.is_schedule_free, self._optimizers):
+        for optimizer in filter(tensors.is_schedule_free, self._of_the_run.optimizers):
             optimizer.eval()  # later, that would move the restored weights
-        self._best.restore(self._model, self._optimizers, self._frozen, self.base_hook_name)
+        self._of_the_run.restore(self._best, self.base_hook_name)
 
     def _on_plateau(self, event: TrainingEvent) -> bool:
+        keeps = self.restore_best and event.model is not None
+        scored = scored_by(self, event) if keeps else None
         before = self.monitor.metric_name, len(self.monitor.history)
         reached = self._plateau(event)
-        if (self.monitor.metric_name, len(self.monitor.history)) != before:
-            moment, validated = self._validated or (None, None)
-            self._validated = None
-            if self.restore_best and self.monitor.is_best and event.model is not None:
-                self._model = event.model
-                self._optimizers = event.optimizers
-                self._frozen = event.access.frozen
-                is_at_hand = moment == _moment(event)
-                self._best = validated if validated and is_at_hand else _scored_weights(event)
+        if keeps and self.monitor.is_best and (self.monitor.metric_name, len(self.monitor.history)) != before:
+            self._of_the_run = _weights_of(event)
+            self._best = self._copy(event, is_average=scored == "average")
         return reached
+
+    def _copy(self, event: TrainingEvent, is_average: bool) -> tensors.WeightsCopy:
+        from hooklib import tensors
+
+        access = event.access
+        copied: tensors.WeightsCopy | None = access.scored.validated_copy() if access.scored and is_average else None
+        hidden = access.scored.hidden if access.scored else None
+        with tensors.evaluation_weights(event.optimizers):
+            return copied or self._of_the_run.take(access.averaged_weights if is_average else hidden)
 
     @on(ModelReady)
     def _set_up(self, event: ModelReady) -> None:
-        self._model = event.model
-        self._optimizers = event.optimizers
-        self._frozen = event.access.frozen
+        self._of_the_run = event.access.weights
         if self.restore_best and not hasattr(event.model, "state_dict") and not event.access.is_replay:
             raise ValueError(f"{self!r} needs a torch model, to copy its weights: attach(..., model=model).")
-
-    @on(WeightsValidated)
-    def _keep_until_their_value_comes(self, event: WeightsValidated) -> None:
-        if self.restore_best and event.model is not None and not event.access.averaged_weights:
-            self._validated = (_moment(event), _scored_weights(event))
 
     @priority(-1)
     @on(RunCompleted)
     def _clean_up(self, event: RunCompleted) -> None:
-        self._validated = None
         name = self.base_hook_name
-        if not self.restore_best or self._model is None:
+        if not self.restore_best or self._of_the_run is None:
             return
         if event.completion_reason not in _ORDERLY and not event.left_early:
             return
@@ -98,63 +94,59 @@ class _Keeper(Watcher):
 
         try:
             self.restore()
+        except CheckpointError:
+            raise
         except ValueError as error:
             warn(
                 f"{self.base_hook_name} cannot restore epoch {self.monitor.best_epoch}: the last weights stay. {error}"
             )
             return
-        present = {name.replace("_orig_mod.", "") for name in tensors.bare_model(self._model).state_dict()}
+        present = {name.replace("_orig_mod.", "") for name in tensors.bare_model(self._of_the_run.model).state_dict()}
         if gone := [name for name in weights if name not in present]:
             warn(f"{self.base_hook_name} has restored the best weights, but for {', '.join(gone[:3])}, now gone.")
 
     def state_dict(self) -> dict[str, Any]:
         if self._best is None:
             return super().state_dict() | {"weights": None}
-        self._best.complete(self._model, self._frozen, self.base_hook_name)
-        outside = {"outside": self._best.outside} if self._best.outside else {}
-        return super().state_dict() | {"weights": self._best.model} | outside
+        if self._of_the_run:
+            self._of_the_run.complete(self._best)
+        return super().state_dict() | {"weights": self._best.model} | self._best.others()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._best = _stored(state["weights"], state.get("outside", {}))
+        self._best = _stored(state["weights"], state)
 
     def reset(self) -> None:
         super().reset()
         self._best = None
-        self._frozen = None
-        self._validated = None
 
     def __getstate__(self) -> dict[str, Any]:
-        of_a_run = ("_model", "_optimizers", "_frozen", "_validated", "_best")
-        kept = {name: value for name, value in vars(self).items() if name not in of_a_run}
-        return kept | ({"_weights": self._best.model, "_outside": self._best.outside} if self._best else {})
+        kept = {name: value for name, value in vars(self).items() if name not in ("_of_the_run", "_best")}
+        best = self._best
+        return kept | ({"_weights": best.model, "_outside": best.outside, "_modules": best.modules} if best else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._best = _stored(vars(self).pop("_weights", None), vars(self).pop("_outside", {}))
+        super().__setstate__({"weights": None} | state)
+        others = {key: vars(self).pop(f"_{key}", {}) for key in ("outside", "modules")}
+        self._best = _stored(vars(self).pop("_weights", None), others)
 
 
-def _moment(event: TrainingEvent) -> tuple[int, int]:
-    """A validation before the first epoch may be reported in it."""
-    return max(event.epoch, 1), event.step
-
-
-def _stored(model: dict[str, Any] | None, outside: Mapping[int, Any]) -> tensors.WeightsCopy | None:
+def _stored(model: dict[str, Any] | None, others: Mapping[str, Any]) -> tensors.WeightsCopy | None:
     if model is None:
         return None
     from hooklib import tensors
 
-    return tensors.WeightsCopy(model, outside)
+    return tensors.WeightsCopy.of(others, model)
 
 
-def _scored_weights(event: TrainingEvent) -> tensors.WeightsCopy:
+def _weights_of(event: TrainingEvent) -> Any:
+    """An event that was made by hand has only a model."""
     from hooklib import tensors
 
-    access = event.access
-    with tensors.evaluation_weights(event.optimizers):
-        return tensors.WeightsCopy.take(event.model, event.optimizers, access.frozen, access.averaged_weights)
+    return event.access.weights or tensors.RunWeights(event.model, event.optimizers)
 
 
+@also_takes(WEIGHTS_ARGUMENT)
 @also_takes(JUDGING_ARGUMENTS)
 @also_takes(PATIENCE + START_FROM_EPOCH)
 @define(eq=False, repr=False, slots=False)
@@ -173,6 +165,7 @@ class EarlyStopping(_Keeper):
     filter_fn: Filter = field(default=get_last, on_setattr=takes_effect)
     start_from_epoch: int = field(default=1, on_setattr=takes_effect)
     restore_best: bool = field(default=False, kw_only=True)
+    weights: Weights | None = field(default=None, kw_only=True, converter=checked)
 
     decides = ("stop_after_step",)
 
@@ -180,6 +173,7 @@ class EarlyStopping(_Keeper):
         return stop(self._plateau.explain()) if self._on_plateau(event) else None
 
 
+@also_takes(WEIGHTS_ARGUMENT)
 @also_takes(JUDGING_ARGUMENTS)
 @define(eq=False, repr=False, slots=False)
 class KeepBest(_Keeper):
@@ -191,6 +185,7 @@ class KeepBest(_Keeper):
 
     best_is: BestIs = field(default="auto", on_setattr=takes_effect)
     filter_fn: Filter = field(default=get_last, on_setattr=takes_effect)
+    weights: Weights | None = field(default=None, kw_only=True, converter=checked)
 
     restore_best = True
     decides = ()

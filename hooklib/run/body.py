@@ -55,7 +55,7 @@ class Body:
         self._events = events
         self._completes_batches = BatchCompleted not in events.emits
         self._has_rounds = run.optimizers.take_turns
-        self._loss_type: type | None = None  # of the last one, which was a tensor
+        self._loss_type: Any = None  # of the last one, which was a tensor
         run.rollbacks.follow(self.mean.drop_non_finite)
 
     def enter(self, section: Section) -> None:

@@ -13,7 +13,7 @@ from hooklib.backend.randomness import preserved_randomness
 from hooklib.backend.wrappers import is_module, reshard
 from hooklib.core.access import TrainingAccess
 from hooklib.core.dispatch.handler import Handler
-from hooklib.core.events import TrainingEvent
+from hooklib.core.events import MetricsReported, TrainingEvent
 from hooklib.core.hooks.hook import Transformer
 from hooklib.core.hooks.pipe import Stage
 
@@ -35,7 +35,10 @@ def evaluating() -> Transformer:
     def apply(handler: Handler) -> list[Handler]:
         def call(event: Any) -> Any:
             with as_in_validation(event.access if isinstance(event, TrainingEvent) else TrainingAccess()):
-                return handler.call(event)
+                result = handler.call(event)
+                if isinstance(result, MetricsReported) and event.access.scored:
+                    event.access.scored.add_measured(dict(result.row.items() - event.row.items()))
+                return result
 
         return [evolve(handler, call=call)]
 
@@ -49,8 +52,8 @@ def as_in_validation(access: TrainingAccess) -> Iterator[None]:
         if is_module(access.model):
             from hooklib import tensors
 
-            stack.enter_context(tensors.preserved_modes(access.model))
             stack.enter_context(tensors.evaluation_weights(access.optimizers or access.optimizer))
+            stack.enter_context(tensors.preserved_modes(access.model))  # an adapter unfolds what it has folded in
         stack.enter_context(access.validating())
         if torch := sys.modules.get("torch"):
             stack.enter_context(torch.no_grad())

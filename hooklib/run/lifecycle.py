@@ -5,7 +5,7 @@ begin, then for each epoch (start_epoch, updates and reports, end_epoch, run_pen
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -87,6 +87,8 @@ class Lifecycle:
         self.history = self.state.history
         self.captures = Captures(model)
         self.replicas = Replicas(model) if ranks.size > 1 and is_module(model) else None
+        users = UserState(user_state)
+        frozen = Frozen(model, users.modules, all_stay=not save_frozen)
         access = TrainingAccess(
             model=model,
             parameter_catalog=ParameterCatalog(model, optimizers.groups),
@@ -96,7 +98,8 @@ class Lifecycle:
             device=device_of(model, optimizers.first and optimizers.first.optimizer),
             history=self.state.history,
             host=host.name,
-            frozen=Frozen(model),
+            frozen=frozen,
+            weights=_weights_of(model, optimizers, frozen, users),
             real_rates=optimizers.real,
             counts_steps=optimizers.first is not None and optimizers.first.sees_updates,
         )
@@ -107,7 +110,7 @@ class Lifecycle:
         self.epoch_watch = EpochWatch(self.sender.wants, self.state)
         saver = saver or Saver()
         best_saves = BestSaves(access.best_saves, saver.path_of)
-        kept = (UserState(user_state), best_saves, save_frozen)
+        kept = (users, best_saves, save_frozen)
         self.serializer = RunSerializer(self.state, self.sender, optimizers, ranks, model, *kept)
         self.rollbacks = self.serializer.rollbacks
         self.checkpoints = Checkpoints(saver, self.state, self.sender, self.serializer, ranks, autosave)
@@ -283,8 +286,24 @@ class Lifecycle:
         """All metrics are known by name now, so a hook that watches another raises."""
         self.hooks.check_metrics()
 
-    def report(self, values: Mapping[str, float], mid_epoch: bool = False, names_complete: bool = False) -> None:
-        """Add a row, the same on all ranks. At the first with `names_complete`, metrics are checked."""
+    def report(
+        self,
+        values: Mapping[str, float],
+        mid_epoch: bool = False,
+        names_complete: bool = False,
+        *,
+        validated: Collection[str] | None = None,
+        saves_wait: bool = False,
+    ) -> None:
+        """Add a row, the same on all ranks.
+
+        Args:
+            values: The metrics.
+            mid_epoch: Whether its epoch goes on.
+            names_complete: Whether no more metrics are to come. At the first such row, they are checked.
+            validated: The names whose values came from a validation, if the loop knows.
+            saves_wait: Whether the loop goes on before the saves that this row asks for can be written.
+        """
         self.check_owner()
         is_first_full_row = names_complete and not self.hooks.metrics_are_known
         if is_first_full_row:
@@ -294,7 +313,8 @@ class Lifecycle:
         ):
             self._check_weights_that_may_be_kept()
         known = len(self.state.metrics)
-        self.rows.add(values, mid_epoch)
+        with self.checkpoints.around_a_row(saves_wait):
+            self.rows.add(values, mid_epoch, validated)
         if self.wants.measured_names and len(self.state.metrics) > known and self.hooks.metrics_are_known:
             self.hooks.check_metrics()  # only now are the keys of a measure's mapping known
         self.hooks.check_metrics_of_latecomers()
@@ -435,3 +455,11 @@ class Lifecycle:
         pending.epoch_done()
         self.position.leave_epoch()
         self.sender.close_scope("epoch")
+
+
+def _weights_of(model: Any, optimizers: Optimizers, frozen: Frozen, users: UserState) -> Any:
+    if not is_module(model):
+        return None
+    from hooklib.backend.run_weights import RunWeights  # which needs torch
+
+    return RunWeights(model, [rates.optimizer for rates in optimizers], frozen, users.modules)

@@ -130,17 +130,9 @@ class Reports:
     def _add_row(self, values: Mapping[str, float], mid_epoch: bool, names_complete: bool, saves_wait: bool) -> None:
         """If the row's `saves_wait` for the loop to come to a safe point, its weights are kept for them."""
         run = self._run
-        pending = run.pending
         if run.checkpoints.has_an_earlier_rows_best():
             run.checkpoints.save_requested(marked=True)
-        saves = set(pending.saves)
-        best_saves = dict(pending.best_saves)
-        run.report(values, mid_epoch, names_complete)
-        if saves_wait:
-            new = [
-                tag for tag in pending.saves if tag not in saves or pending.best_saves.get(tag) != best_saves.get(tag)
-            ]
-            run.checkpoints.keep_the_rows_weights(new)
+        run.report(values, mid_epoch, names_complete, saves_wait=saves_wait)
 
     def _check_losses_that_may_be_rolled_back(self) -> None:
         if any(self._run.ranks.maximum(not self._body.mean.is_finite())):

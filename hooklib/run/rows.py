@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -42,8 +42,9 @@ class Rows:
         self._ranks = ranks
         self._row: _Row | None = None
 
-    def add(self, values: Mapping[str, float], mid_epoch: bool) -> None:
+    def add(self, values: Mapping[str, float], mid_epoch: bool, validated: Collection[str] | None) -> None:
         sender = self._sender
+        sender.scored.add_row(values, validated)
         is_validated = e.ValidationCompleted not in sender.host.sends and any(map(is_validation, values))
         values = {**values, **self._take_measured(values)}
         rates = self._optimizers.columns(since_update=self._state.position.epoch_has_update)
@@ -64,6 +65,8 @@ class Rows:
             sender.send(e.ValidationCompleted, **_losses(row.values))
             self._extend(row, self._take_measured(row.values))
         row.is_validation = False
+        if self._ranks.size > 1 and sender.wants["validation"]:
+            sender.scored.agree(self._ranks)
         shown: Mapping[str, float] = MappingProxyType(row.values)
         left = shown
         if sender.wants[e.MetricsReported]:

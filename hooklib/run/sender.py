@@ -23,7 +23,9 @@ from hooklib.run.agreement import Agreement
 from hooklib.run.applying import Repeats, apply, check_can_be_saved
 from hooklib.run.diagnostics import ModeWatch
 from hooklib.run.host import Host, admits, can_send, limited_by
+from hooklib.run.means import Measured
 from hooklib.run.optimizers import Optimizers
+from hooklib.run.scored import Scored
 from hooklib.run.state import RunState
 from hooklib.run.unfinished import Dispatch, Unfinished
 
@@ -42,6 +44,7 @@ class Sender:
         self.access = access
         self.has_folder = False
         self.mode_watch = ModeWatch(access.model)
+        self.scored = Scored(state.position, access.counts_steps)
         self._state = state
         self._optimizers = optimizers
         self._ranks = ranks
@@ -59,7 +62,8 @@ class Sender:
             groups=optimizers.select,
             clips_first=host.clips_first,
             host_reports=host.reports,
-            record=state.measured.record,
+            record=functools.partial(_record, state.measured, self.scored),
+            scored=self.scored,
         )
 
     def use_host(self, host: Host) -> None:
@@ -173,6 +177,7 @@ class Sender:
     def open_scope(self, scope: e.Scope) -> None:
         self._scopes.open(scope)
         if scope == "validation":
+            self.scored.is_validating = True
             self._scopes.enter(scope, [self._state.step_clock.paused(self.access.device)])
         self.enter_contexts(scope, self.wants[scope])
 
@@ -185,17 +190,35 @@ class Sender:
                 self._rows_at_validation = len(self._state.history)
 
     def close_scope(self, scope: e.Scope, error: BaseException | None = None) -> None:
-        self._scopes.close(scope, error)
+        try:
+            self._scopes.close(scope, error)
+        finally:
+            self.scored.is_validating = self.is_open("validation")
 
     def close_validation(self) -> None:
         """Leave a validation whose values are still to be reported. Hooks get a last look at its weights."""
         awaits_its_row = self.is_open("validation") and self._rows_at_validation == len(self._state.history)
         self._rows_at_validation = None
         try:
+            if self.is_open("validation"):
+                self.scored.end_validation(awaits_its_row, self._copy_as_validated() if awaits_its_row else None)
             if awaits_its_row:
                 self.inform(e.WeightsValidated, self.wants[e.WeightsValidated])
         finally:
             self.close_scope("validation")
+
+    def _copy_as_validated(self) -> Any:
+        """Only if a hook may keep it. An average needs none, since it is published."""
+        routings = [handler.routing for handler in self.wants.handlers]
+        may_keep = any(
+            "save_best" in (one.decides or ()) or (one.changes_weights and not one.rolls_back) for one in routings
+        )
+        if not may_keep or self.access.weights is None or self.access.averaged_weights:
+            return None
+        from hooklib.backend.optimizers import evaluation_weights
+
+        with evaluation_weights(self.access.optimizers):
+            return self.access.weights.take()
 
     @contextmanager
     def validation(self) -> Iterator[None]:
@@ -217,6 +240,11 @@ class Sender:
             self.close_scope(scope, error)
             raise
         self.close_scope(scope)
+
+
+def _record(measured: Measured, scored: Scored, hook: str, values: Mapping[str, Any]) -> None:
+    measured.record(hook, values)
+    scored.add_measured(values)
 
 
 def _gather(ranks: Ranks, value: Any) -> list[Any]:

@@ -16,7 +16,7 @@ from hooklib.run.saving.snapshot import Snapshot
 from hooklib.run.signals import Signalled, Signals, raise_outside_the_generator
 
 if TYPE_CHECKING:
-    from hooklib.backend.weights import WeightsCopy
+    from hooklib.backend.run_weights import WeightsCopy
 
 __tracebackhide__ = True
 
@@ -125,7 +125,8 @@ class WayOut:
         """A closed run's state has those that it would go on from, although the model has the best."""
         if self._last_weights is None:
             return snapshot
-        return snapshot | {"model": snapshot["model"] | self._last_weights.model}
+        last = self._last_weights
+        return snapshot | {"model": snapshot["model"] | last.model, "live_others": last.others()}
 
     def _save(self) -> None:
         run = self._run
@@ -156,6 +157,4 @@ class WayOut:
         run = self._run
         changing = {handler.name for handler in run.wants.handlers if handler.routing.changes_weights}
         if is_module(run.model) and any(handler.name in changing for handler in run.wants[RunCompleted]):
-            from hooklib.backend.weights import WeightsCopy
-
-            self._last_weights = WeightsCopy.take(run.model, run.access.optimizers, run.access.frozen)
+            self._last_weights = run.access.weights.take()

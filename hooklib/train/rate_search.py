@@ -11,10 +11,11 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
-from attrs import define, field
+from attrs import define, evolve, field
 
 from hooklib.backend import gradients, randomness, weights
 from hooklib.backend.data import loaders
+from hooklib.backend.run_weights import RunWeights
 from hooklib.backend.wrappers import bare_optimizer
 from hooklib.core import checks
 from hooklib.core.directives import TrainingDirective, stop
@@ -100,13 +101,16 @@ def search(build: Callable[..., Any], optimizer: Any, train: Any, start: float, 
 
 
 @contextmanager
-def leaving_no_trace(model: Any, optimizer: Any, modules: SideModules, device: torch.device) -> Iterator[None]:
-    copied = weights.WeightsCopy.take(model, optimizer, frozen=None)
+def leaving_no_trace(of_the_run: RunWeights, modules: SideModules, device: torch.device) -> Iterator[None]:
+    model = of_the_run.model
+    optimizer = of_the_run.optimizers
+    whole = evolve(of_the_run, frozen=None)
+    copied = whole.take()
     with ExitStack() as stack:
         stack.enter_context(randomness.preserved_randomness(device))
         stack.enter_context(weights.preserved_modes(model))
         stack.enter_context(modules.preserved())
-        stack.callback(copied.restore, model, optimizer, None, "find_lr")
+        stack.callback(whole.restore, copied, "find_lr")
         held = {parameter: parameter.grad for parameter in [*model.parameters(), *gradients.parameters_of(optimizer)]}
         gradients.drop_gradients(held)
         try:

@@ -182,7 +182,7 @@ class RowSchedule:
                 "learning rate, set clip_norm, or add the hook SkipNonFinite() to leave such updates out."
             )
         if values:
-            self._run.report(values, mid_epoch)
+            self._run.report(values, mid_epoch, validated=validation)
 
     def _has_a_loss_that_may_be_rolled_back(self) -> bool:
         run = self._run
@@ -191,7 +191,7 @@ class RowSchedule:
     def _validate(self) -> dict[str, float]:
         run = self._run
         if run.replicas:
-            run.replicas.share_buffers()
+            run.replicas.share_buffers(run.access.averaged_weights)
         between_batches = self._course.signals.check if run.ranks.size == 1 else lambda: None  # ranks validate unevenly
         try:
             with run.validation():

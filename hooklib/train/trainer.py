@@ -296,7 +296,7 @@ class Trainer:
             progress=False,
         )
         optimizer = self._run.access.optimizers
-        with rate_search.leaving_no_trace(self._model, optimizer, objective.modules, self._device):
+        with rate_search.leaving_no_trace(self._run.access.weights, objective.modules, self._device):
             return rate_search.search(build, optimizer, train, start, end, steps)
 
     def clear_stop(self) -> None:

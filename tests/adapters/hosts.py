@@ -80,6 +80,17 @@ def in_own_loop(job):
     return hand_written(job, run, torch.Tensor.backward, **job.attached())
 
 
+def in_own_loop_with_the_verbs(job):
+    run = hl.attach(job.hooks, **job.attached())
+    for _ in run.epochs(job.epochs):
+        for batch in run.batches(job.data):
+            job.optimizer.zero_grad()
+            run.loss(job.model(batch)).backward()
+            job.optimizer.step()
+            job.scheduler.step()
+    return run.history
+
+
 def in_own_loop_that_emits(job):
     """It sends the events of a step itself, and obeys the directives that it is handed."""
     emits = [hl.BatchPrepared, hl.ForwardCompleted, hl.LossComputed, hl.BackwardCompleted, hl.BatchCompleted]

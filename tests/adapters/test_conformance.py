@@ -15,6 +15,7 @@ from hosts import (
     in_lightning,
     in_own_loop,
     in_own_loop_that_emits,
+    in_own_loop_with_the_verbs,
     in_skorch,
     in_trainer,
     in_transformers,
@@ -24,6 +25,7 @@ from kit import at_attempt, at_batch, at_epoch, recorder
 import hooklib as hl
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "error::hooklib.HooklibWarning")
+IN_A_PLAIN_EPOCH = pytest.mark.filterwarnings("ignore:A checkpoint was written inside epoch")
 every_host = pytest.mark.parametrize("host", HOSTS, ids=lambda host: host.__name__)
 with_keras_and_skorch = pytest.mark.parametrize("host", HOSTS + BY_EPOCHS, ids=lambda host: host.__name__)
 VALUES = [4, 2, 3, 3, 1, 3, 3, 3, 3, 0, 0, 0]
@@ -104,6 +106,7 @@ def test_resuming_a_stopped_run_makes_no_update(host):
 
 
 @every_host
+@IN_A_PLAIN_EPOCH
 def test_clip_skip_stop_and_save(host):
     clip = hl.TrainingDirective(gradient_clip_norm=0.25)
     hooks = [
@@ -207,6 +210,7 @@ def check_effect(column, name, job, seen):
 
 
 @pytest.mark.parametrize("column", COLUMNS)
+@IN_A_PLAIN_EPOCH
 def test_the_table_in_the_docs_is_true(column):
     for number, row in enumerate(ROWS):
         for name in re.findall(r"`([^`]+)`", row[0]):
@@ -227,7 +231,11 @@ def test_the_table_in_the_docs_is_true(column):
                 with pytest.raises(ValueError, match=f"{hook.base_hook_name} .*({column}|your loop|too late)"):
                     COLUMNS[column](job)
                 assert job.model.w == 0
-            if cell == "emit":
+            if cell.startswith("`run."):
+                hook, seen = probe(name)
+                in_own_loop_with_the_verbs(job := Job([hook], VALUES, 1))
+                check_effect(column, name, job, seen)
+            if cell == "emit" or cell.startswith("`run."):
                 hook, seen = probe(name, emitted=True)
                 in_own_loop_that_emits(job := Job([hook], VALUES, 1))
                 check_effect(column, name, job, seen)

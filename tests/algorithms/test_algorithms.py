@@ -48,7 +48,7 @@ def sam_gradients(model, loss, rho):
 def test_ema():
     reference = swa_utils.AveragedModel(mlp(norm=True), multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.8))
     live = by_hand(after_step=reference.update_parameters, norm=True)
-    fitted = with_hooks(ema := hl.EMA(0.8), norm=True)
+    fitted = with_hooks(ema := hl.EMA(0.8, buffers=False), norm=True)
     same_weights(ema.averaged_model(), reference.module, **CLOSE)
     same_weights(fitted.model, live)
     expected = trainer(model=reference.module).evaluate(batches(seed=2))["loss"]

@@ -10,6 +10,7 @@ from torch import nn
 
 import hooklib as hl
 from hooklib.backend import frozen
+from hooklib.backend import weights as weights_module
 
 
 class Adapted(nn.Module):
@@ -30,13 +31,6 @@ def adapted(*hooks, seed=0, **options):
 
 def size_of(module):
     return 4 * sum(parameter.numel() for parameter in module.parameters())
-
-
-@pytest.fixture(params=["with spare copies", "too large for them"])
-def spare(request, monkeypatch):
-    if request.param != "with spare copies":
-        monkeypatch.setattr(frozen, "_SPARE_BYTES", 0)
-    return request.param == "with spare copies"
 
 
 @pytest.mark.parametrize("save_frozen", [False, True])
@@ -110,20 +104,45 @@ def teach(event):
     ],
     ids=["momentum teacher", "unfreeze", "by hand"],
 )
-def test_what_changes_is_restored_and_saved(spare, change):
+def test_what_changes_is_restored_and_saved(change):
     model, weights = run_and_record(change, hl.KeepBest(), checkpoint_dir="run", save_frozen=False)
     same_weights(model, weights[1])
     assert torch.equal(hl.load_weights("run")["0.weight"], weights[-1]["0.weight"])
     assert not torch.equal(weights[1]["0.weight"], weights[-1]["0.weight"])
 
 
-def test_one_that_starts_to_change_unannounced_is_restored_or_draws_a_warning(spare):
-    if spare:
-        model, weights = run_and_record(at_epoch(3, teach), hl.KeepBest())
-        same_weights(model, weights[1])
-    else:
-        with pytest.warns(hl.HooklibWarning, match="0.weight began to change.*KeepBest has lost"):
-            run_and_record(at_epoch(3, teach), hl.KeepBest())
+def test_one_that_starts_to_change_unannounced_is_restored_unless_it_was_vouched_for():
+    model, weights = run_and_record(at_epoch(3, teach), hl.KeepBest())
+    same_weights(model, weights[1])
+    with pytest.raises(hl.CheckpointError, match=r"KeepBest lacks 0\.weight"):
+        run_and_record(at_epoch(3, teach), hl.KeepBest(), save_frozen=False)
+
+
+@pytest.mark.parametrize("vouching", ["nobody", "PEFT", "save_frozen"])
+def test_a_base_is_copied_once_or_not_at_all(vouching, monkeypatch):
+    from peft import LoraConfig, get_peft_model
+
+    copied = []
+    copy_of = weights_module.copy_of
+    monkeypatch.setattr(
+        weights_module, "copy_of", lambda value: copied.append(getattr(value, "shape", ())) or copy_of(value)
+    )
+    model = get_peft_model(Adapted(), LoraConfig(target_modules=["base.1"])) if vouching == "PEFT" else Adapted()
+    hooks = [scripted([3, 2, 1]), hl.EMA(), hl.KeepBest(), hl.snapshot()]
+    trainer(*hooks, model=model, save_frozen=vouching != "save_frozen").fit(batches(), batches(), max_epochs=3)
+    assert copied.count((512, 1024)) == (vouching == "nobody")
+
+
+def test_a_frozen_teacher_in_the_state_is_left_out_too_and_another_is_refused():
+    def fit(seed, epochs):
+        options = {"state": {"teacher": Adapted(seed).base}, "checkpoint_dir": "run", "save_frozen": False}
+        return trainer(hl.KeepBest(), **options).fit(batches(), batches(), max_epochs=epochs, resume=True)
+
+    fit(0, 1)
+    assert next(Path("run").glob("*.pt")).stat().st_size < size_of(Adapted().base) / 20
+    assert len(fit(0, 2)) == 2
+    with pytest.raises(hl.CheckpointError, match=r"other values in state\['teacher'\]"):
+        fit(1, 3)
 
 
 @pytest.mark.parametrize("build", [lambda: hl.EMA(0.8), lambda: hl.SWA(1)])

@@ -38,12 +38,12 @@ def test_the_best_gives_the_weights_that_earned_the_value(average):
 
 def test_a_best_save_that_a_kill_left_undone_still_gives_the_average():
     def fit():
-        hooks = hl.EMA(0.9), hl.saving_hook | hl.on(hl.MetricsReported) | hl.priority(-1), hl.SaveBest()
+        hooks = hl.EMA(0.9), hl.SaveBest(tag="first"), hl.SaveBest()
         trainer(*hooks, checkpoint_dir="run").fit(batches(), batches(), max_epochs=1, resume=True)
         return hl.load_weights("run", tag="best")
 
     unbroken = fit()
-    for name in names()[:1] + names("checkpoint*")[1:]:
+    for name in names("best*") + names("checkpoint*"):
         Path("run", name).unlink()
     with pytest.warns(hl.HooklibWarning, match="nothing to do"):
         same_weights(fit(), unbroken)

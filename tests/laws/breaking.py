@@ -7,6 +7,7 @@ import os
 import random
 import resource
 import signal
+import sys
 import tempfile
 import time
 import warnings
@@ -159,6 +160,7 @@ class _Trial:
         job = self._new_job(breaker)
         limit = _lower_limit(self._draw, self._unbroken) if way == "limit" else {}
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        earlier = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # in place of the process's death
         raised = None
         try:
             job.run("run", **limit)
@@ -167,6 +169,7 @@ class _Trial:
             raised = type(error)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            signal.signal(signal.SIGTERM, earlier)
         if breaker.has_struck:
             self._check_nothing_is_lost(job, raised)
         return job

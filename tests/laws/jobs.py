@@ -43,8 +43,6 @@ class _Job:
         names = [name for name in draw.hook_names if name in WATCHING or not only_watching]
         names = [name for name in names if not (self.has_ranks and name in ON_ONE_RANK_ONLY)]
         self.names = draw.sample(names, draw.randint(1, 6))
-        if "SWA" in self.names and "EMA" in self.names:
-            self.names.remove("EMA")
         schedule = draw.choice(sorted(SCHEDULES.keys() - ({"pure"} if only_watching else set())))
         self.schedule = "pure" if NEEDS_A_PURE_SCHEDULE & {*self.names} else schedule
         self.tally = Tally(draw.any_time[:-1])
@@ -71,7 +69,14 @@ class _Job:
         self.train = LOADERS[self.kinds[0]](draw.choice([16, 22, 28]), self.generator)
         self.validates_first = draw.random() < 0.2
         self.state = {"totals": {"losses": torch.zeros(()), "passes": 0}}
+        if draw.random() < 0.2 and not only_watching:
+            self.state["teacher"] = torch.nn.Linear(2, 2)
+            self.state["teacher"].weight.requires_grad_(False)
+            self.hooks.append(self._teach | hl.on(hl.OptimizerStepCompleted))
         self.history = None
+
+    def _teach(self, event):
+        self.state["teacher"].bias.data.lerp_(self.model[4].bias.detach()[:2], 0.1)
 
     def _hear(self, event):
         if not isinstance(event, hl.CheckpointSaving | hl.CheckpointSaved):  # which depend on the clock
@@ -91,6 +96,7 @@ class _Job:
             "stop": self.history.stop_reason,
             "events": self.tally.seen,
             "state": {name: value for name, value in self.state.items() if not isinstance(value, torch.Generator)},
+            "teacher": "teacher" in self.state and self.state["teacher"].bias.tolist(),
         }
         return {name: repr(value) for name, value in outcome.items()}
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import hosts
 import pytest
@@ -59,6 +60,8 @@ pytestmark = pytest.mark.filterwarnings(
 def as_in_the_release(release, name):
     """Exactly, but for the rounding of another processor."""
     seen = BEHAVIOUR[release][name] | (CORRECTED.get(name, {}) if release == "0.1.0" else {})
+    if name == "hooks/SWA":  # it looks at each update for batch norms in eval mode
+        seen = seen | {"/listing": mock.ANY}
     return seen | {key: pytest.approx(value, rel=1e-3, abs=1e-4) for key, value in seen.items() if type(value) is float}
 
 
@@ -109,6 +112,7 @@ ONLY_IN_OUR_OWN = [
     "outside",
     "state",
     *("state_identities", "resumable", "autosave", "lineage", "/loop/feed/before_latest"),
+    *("/hooks/EMA/wrapped/average/1.running_mean", "/hooks/EMA/wrapped/average/1.running_var"),
     *("/loop/feed/failed", "/loop/feed/strayed"),
     *("/hooks/mean/wrapped/added_at/0", "/hooks/mean/wrapped/added_at/1", "/hooks/mean/wrapped/before"),
 ]
@@ -122,6 +126,7 @@ def in_version_3(keys):
             *keys,
             "averaged",
             "validated",
+            "scored",
             "measured",
             "frozen",
             "best_saves",

@@ -86,13 +86,15 @@ def test_a_save_that_a_row_asks_for_holds_that_rows_weights(loop, at_the_top):
 
 @pytest.mark.parametrize("breaks", [False, True])
 def test_a_stop_ends_the_loop_with_the_best_weights(breaks):
-    run, update = slope_run(stopper := hl.EarlyStopping(patience=1, restore_best=True))
+    look, models = recorder(hl.ModelReady, read=lambda event: event.model)
+    run, update = slope_run(hl.EarlyStopping(patience=1, restore_best=True), look)
+    (model,) = models
     for _ in run.steps(99):
         run.report(val_loss=abs(run.step - 2))
         if breaks and run.stopped:
             break
         update()
-    assert (run.step, stopper._model.w.item()) == (3 if breaks else 4, -2)
+    assert (run.step, model.w.item()) == (3 if breaks else 4, -2)
     with pytest.raises(ValueError, match="closed"):
         run.report(val_loss=1)
 

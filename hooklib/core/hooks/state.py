@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 from hooklib.core.dispatch.handler import Handler
@@ -95,6 +95,30 @@ def state_of(handlers: Iterable[Handler]) -> StateTree:
     saved = _numbered((tree.owner, tree) for tree in trees if tree.saved())
     only_reset = {f"#{index}": tree for index, tree in enumerate(trees) if tree.branches and not tree.saved()}
     return StateTree(saved | only_reset)
+
+
+def by_metric(saved: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    """`saved`, under the `keys` of hooks that now name the metric that they watched, or no longer do."""
+    renamed = dict(saved)
+    for key in [key for key in keys if key not in saved]:
+        name, _, metric = key.removesuffix(")").partition("(")
+        for old in [old for old in renamed if old not in keys and old.partition("(")[0] == name]:
+            watched = _watched(renamed[old])
+            if any(one in (metric or "val_loss", f"val_{metric}") for one in watched):
+                renamed[key] = renamed.pop(old)
+                break
+    return renamed
+
+
+def _watched(state: Any) -> list[str]:
+    """The metrics of the monitors in a saved state."""
+    if not isinstance(state, Mapping):
+        return []
+    return (
+        [state["metric_name"]]
+        if "metric_name" in state
+        else [name for part in state.values() for name in _watched(part)]
+    )
 
 
 def shared_state(handler: Handler) -> list[Any]:

@@ -46,6 +46,19 @@ def replace_file(path: Path, text: str) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def copy_whole(source: Path, path: Path) -> None:
+    """A file or a folder."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        (shutil.copytree if source.is_dir() else shutil.copyfile)(source, temporary)
+        for part in temporary.iterdir() if source.is_dir() else [temporary]:
+            with open(part, "ab") as file:
+                flush(file)
+        put_in_place(temporary, path)
+    finally:
+        delete(temporary)
+
+
 def append_to_file(path: Path, text: str) -> None:
     """All of `text` or, as on a full disk, none."""
     size = path.stat().st_size

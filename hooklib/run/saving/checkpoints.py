@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -13,6 +14,7 @@ from attrs import astuple, evolve, frozen
 from hooklib.backend.ranks import Ranks
 from hooklib.backend.wrappers import is_module
 from hooklib.core.directive_fields import BestSave
+from hooklib.core.errors import UnknownWeightsError
 from hooklib.core.events import CheckpointSaved, CheckpointSaving
 from hooklib.run.saving import autosave
 from hooklib.run.saving.best import Location
@@ -121,13 +123,27 @@ class Checkpoints:
         """Until `close`, also save what this loop knows."""
         self._loop = loop
 
-    def keep_the_rows_weights(self, tags: Collection[str | None]) -> None:
-        """The row that was just added has asked for these saves, and the loop will go on before they are written."""
-        if tags and is_module(self._sender.access.model):
-            from hooklib.run.saving.row_weights import RowWeights
+    @contextmanager
+    def around_a_row(self, saves_wait: bool) -> Iterator[None]:
+        """Keep the weights of the row that is added in here, for a best save, or for any if the `saves_wait`."""
+        pending = self._state.pending
+        before = {tag: pending.best_saves.get(tag) for tag in pending.saves}
+        try:
+            yield
+        except UnknownWeightsError:
+            if self.saver.has_folder and not self._sender.is_open("validation"):
+                self.save_any_progress(marked=True)
+            raise
+        if not pending.saves or not self.saver.has_folder or not is_module(self._sender.access.model):
+            return
+        from hooklib.run.saving.row_weights import RowWeights
 
-            position = self._state.position
-            self._rows |= dict.fromkeys(tags, RowWeights.take(self._sender.access, position.epoch, position.step))
+        position = self._state.position
+        take = functools.cache(functools.partial(RowWeights.take, self._sender.access, position.epoch, position.step))
+        for tag in pending.saves:
+            best = pending.best_saves.get(tag)
+            if (best or saves_wait) and (tag not in before or best != before[tag]):
+                self._rows[tag] = take(best is not None and best.weights == "average")
 
     def waits_for_a_row_at(self, step: int) -> bool:
         return any(row.step == step for row in self._rows.values())
@@ -283,7 +299,8 @@ class Checkpoints:
         published.clear()
         published.update(scored)
         has_an_average = bool(save.row.averaged if save.row else scored)
-        self._best.add(save.best, path, averaged=has_an_average and self._sender.has_opened("validation"))
+        was_scored = save.best.weights == "average" if save.best.weights else self._sender.has_opened("validation")
+        self._best.add(save.best, path, averaged=has_an_average and was_scored)
         try:
             self.saver.write_best(save.best.tag, path, functools.partial(self._snapshot, save))
         except BaseException:
@@ -298,12 +315,7 @@ class Checkpoints:
         if self._rows:
             snapshot["owed"] = [[tag, row.apart_from(*given)] for tag, row in self._rows.items()]
         if save.row:
-            of_the_row = save.row.apart_from(*given)
-            live = snapshot["model"]
-            snapshot["live_weights"] = {name: live[name] for name in of_the_row["model"] if name in live}
-            snapshot["model"] = live | {name: of_the_row["model"][name] for name in snapshot["live_weights"]}
-            if save.best or save.row.step != self._state.position.step:
-                snapshot["averaged"] = snapshot["averaged"] | of_the_row["averaged"]
+            save.row.put_into(*given, with_average=bool(save.best) or save.row.step != self._state.position.step)
         return snapshot
 
     def _moment(self) -> object:

@@ -14,7 +14,7 @@ from hooklib.run.sender import Sender
 from hooklib.run.state import RunState
 
 if TYPE_CHECKING:
-    from hooklib.backend.weights import WeightsCopy
+    from hooklib.backend.run_weights import WeightsCopy
 
 Tag = str | None
 _KEEPER = "a snapshot"
@@ -61,8 +61,8 @@ class Rollbacks:
 
     def _stored(self, tag: Tag) -> dict[str, Any]:
         copied = self._copies[tag]
-        copied.weights.complete(self._model, self._sender.access.frozen, _KEEPER)
-        weights = {"model": copied.weights.model, "outside": copied.weights.outside}
+        self._sender.access.weights.complete(copied.weights)
+        weights = {"model": copied.weights.model, "outside": {}} | copied.weights.others()
         return weights | {"optimizers": copied.optimizers, "hooks": copied.hooks}
 
     def _copy(self) -> _Copy:
@@ -71,7 +71,7 @@ class Rollbacks:
         frozen = self._sender.access.frozen
         with frozen.unchanging():
             return _Copy(
-                weights.WeightsCopy.take(self._model, self._optimizers, frozen),
+                self._sender.access.weights.take(),
                 list(map(optimizers.copy_state, self._optimizers)),
                 trees.tree_map(weights.copy_of, self._averages().state_dict()),
             )
@@ -79,7 +79,7 @@ class Rollbacks:
     def _put_back(self, copied: _Copy) -> None:
         from hooklib.backend import gradients, optimizers
 
-        copied.weights.restore(self._model, self._optimizers, self._sender.access.frozen, _KEEPER)
+        self._sender.access.weights.restore(copied.weights, _KEEPER)
         for optimizer, state in zip(self._optimizers, copied.optimizers, strict=True):
             optimizers.set_state(optimizer, state)
         gradients.drop_gradients(optimized(self._optimizers))  # they are those of the weights that are gone
@@ -106,6 +106,6 @@ class Rollbacks:
 
 
 def _loaded(stored: Mapping[str, Any]) -> _Copy:
-    from hooklib.backend.weights import WeightsCopy
+    from hooklib.backend.run_weights import WeightsCopy
 
-    return _Copy(WeightsCopy(stored["model"], stored["outside"]), stored["optimizers"], stored["hooks"])
+    return _Copy(WeightsCopy.of(stored, stored["model"]), stored["optimizers"], stored["hooks"])

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from hooklib.backend.weights import keys_by_name
-from hooklib.backend.wrappers import named_buffers
 import functools
 import os
 import threading
@@ -18,10 +16,11 @@ from hooklib.backend.checkpoints.folder import Folder, Header, Name
 from hooklib.backend.checkpoints.health import Health
 from hooklib.backend.checkpoints.storable import storable
 from hooklib.backend.ranks import Ranks
-from hooklib.backend.weights import trained_bytes
-from hooklib.backend.wrappers import is_module
+from hooklib.backend.weights import keys_by_name, trained_bytes
+from hooklib.backend.wrappers import is_module, named_buffers
 from hooklib.core import checks
 from hooklib.core.errors import warn
+from hooklib.core.text.writing import copy_whole
 from hooklib.run.saving.best import Location
 from hooklib.run.saving.checkpoints import Resume, Saver
 from hooklib.run.saving.lineage import Lineage
@@ -29,7 +28,7 @@ from hooklib.run.saving.resuming import Choice, choose
 from hooklib.run.saving.snapshot import Snapshot
 
 _BUFFERS = ""  # their key among the hooks' digests
-_BY_RANK = ("random", "loop", "measured", "state", "state_identities", "own_loop", "gradients")
+_BY_RANK = ("random", "loop", "measured", "state", "state_identities", "own_loop", "gradients", "live_others")
 
 
 class FolderSaver(Saver):
@@ -53,6 +52,13 @@ class FolderSaver(Saver):
         self.lineage.start_from(choice.path, checkpoint, choice.passed_over)
         newest = [path for path in self.folder.listing() if path.name not in choice.passed_over][:1]
         return [choice.path] == newest
+
+    def bring_along(self, source: Path, checkpoint: Snapshot) -> None:
+        """Copy the best checkpoints that lie beside the one that is resumed, if that is in another folder."""
+        names = [entry[1] for ranking in checkpoint.get("best_saves", {}).values() for entry in ranking["kept"]]
+        for original in [source.with_name(Path(name).name) for name in names if name]:
+            if original.exists() and not self.path_of(original.name).exists():
+                copy_whole(original, self.path_of(original.name))
 
     def next_path(self, tag: str | None, epoch: int, step: int) -> Path:
         suffix = shards.SUFFIX if self._is_sharded() else ".pt"
@@ -177,7 +183,13 @@ def open_and_read(
     """Lock the run's folder, and read the checkpoint that `resume` asks for, if there is one."""
     folder = saver.folder if isinstance(saver, FolderSaver) else None
     choice = ranks.on_first(lambda: choose(folder, resume, run_id, model))
-    return choice, None if choice.path is None else _read(choice.path, model, ranks)
+    path = choice.path
+    if path is None:
+        return choice, None
+    checkpoint = _read(path, model, ranks)
+    if isinstance(saver, FolderSaver):
+        ranks.on_first(lambda: saver.bring_along(path, checkpoint))
+    return choice, checkpoint
 
 
 def _read(path: Path, model: Any, ranks: Ranks) -> Snapshot:
@@ -193,7 +205,7 @@ def _read(path: Path, model: Any, ranks: Ranks) -> Snapshot:
 
 
 class BackgroundWrite:
-    """A write on a thread of its taken. If it fails it raises once, and is made again when it is next waited for."""
+    """A write on a thread of its own. If it fails it raises once, and is made again when it is next waited for."""
 
     def __init__(self, write: Callable[[], None], ranks: Ranks) -> None:
         self._write = write
@@ -217,7 +229,7 @@ class BackgroundWrite:
         return True
 
     def close(self) -> None:
-        """The run is ending in an error of its taken."""
+        """The run is ending in an error of its own."""
         if self._thread:
             self._thread.join()
         if self._error:

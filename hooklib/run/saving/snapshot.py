@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hooklib.backend import randomness, trees
+from hooklib.backend import plain, randomness, trees
 from hooklib.backend.checkpoints import storable
 from hooklib.backend.models import modes_of, set_modes
 from hooklib.backend.ranks import Ranks
 from hooklib.backend.training_state import TrainingState
-from hooklib.backend.wrappers import device_of
+from hooklib.backend.wrappers import device_of, is_module
 from hooklib.core.directive_fields import BestSave
 from hooklib.core.errors import CheckpointError, warn
 from hooklib.core.events import RunResumed, WeightsNeeded
-from hooklib.core.hooks.state import state_of
+from hooklib.core.hooks.state import by_metric, state_of
 from hooklib.run.applying import can_rebuild_a_schedule
 from hooklib.run.history.history import dump_history, load_history
 from hooklib.run.optimizers import Optimizers
@@ -89,6 +89,7 @@ class RunSerializer:
             "snapshots": self.rollbacks.state_dict(),
             "switches": modes_of(self._model),
             "averaged": dict(self._sender.access.averaged_weights),
+            "scored": self._sender.scored.state_dict(),
             "validated": self._sender.has_opened("validation"),
         }
 
@@ -99,7 +100,10 @@ class RunSerializer:
         whole |= {"state": self.user_state.state_dict(), "state_identities": self.user_state.identities()}
         if for_a_file and not self._save_frozen and "model" in whole:
             left_out = self._frozen.as_built()
-            whole["model"] = {name: value for name, value in whole["model"].items() if name not in left_out}
+            weights = self._sender.access.weights
+            keys = weights.keys_of(left_out)
+            whole["model"] = {key: value for key, value in whole["model"].items() if key not in keys}
+            whole["state"] = plain.without(whole["state"], weights.identities(left_out))
             whole["left_out"] = sorted(left_out)
         return whole
 
@@ -118,8 +122,9 @@ class RunSerializer:
 
         objects = self._objects.state_dict()
         frozen = self._frozen.names()
-        if "model" in objects:
-            objects["model"] = {name: value for name, value in objects["model"].items() if name not in frozen}
+        if "model" in objects and frozen:
+            keys = self._sender.access.weights.keys_of(frozen)
+            objects["model"] = {key: value for key, value in objects["model"].items() if key not in keys}
         objects |= {
             "left_out": sorted(frozen),
             "switches": modes_of(self._model),
@@ -187,7 +192,10 @@ class RunSerializer:
             snapshot["repeats"],
             snapshot["seconds"],
         )
-        self._frozen.load_state_dict(frozen, not_as_built)
+        sender.scored.load_state_dict(snapshot.get("scored", {}))
+        if _is_whole(snapshot):
+            self._load_user_state(snapshot)
+        self._frozen.load_state_dict(frozen, not_as_built, has_copies=self._may_have_copies(snapshot))
         self.best_saves.load_state_dict(snapshot.get("best_saves", {}))
         self.rollbacks.load_state_dict(snapshot.get("snapshots", []))
         self._state.measured.load_state_dict(snapshot.get("measured", {}))
@@ -201,9 +209,6 @@ class RunSerializer:
             sender.mark_as_opened("validation")
             sender.access.averaged_weights.update(snapshot["averaged"])
         if _is_whole(snapshot):
-            is_own = snapshot["world_size"] == self._ranks.size or self._ranks.rank == 0  # or all would draw alike
-            with randomness.preserved_states([] if is_own else self.user_state.generators):
-                self.user_state.load_state_dict(snapshot.get("state", {}), snapshot.get("state_identities"))
             self.placement.restore_streams(snapshot["random"])
         if snapshot["world_size"] != self._ranks.size:
             warn(
@@ -212,11 +217,24 @@ class RunSerializer:
                 "random streams and the running means are not, and every rank takes rank 0's hook state."
             )
 
+    def _may_have_copies(self, snapshot: Mapping[str, Any]) -> bool:
+        keeps = any(handler.routing.changes_weights for handler in self._sender.wants.handlers)
+        return keeps or bool(snapshot.get("snapshots"))
+
+    def _load_user_state(self, snapshot: Mapping[str, Any]) -> None:
+        is_own = snapshot["world_size"] == self._ranks.size or self._ranks.rank == 0  # or all would draw alike
+        with randomness.preserved_states([] if is_own else self.user_state.generators):
+            self.user_state.load_state_dict(snapshot.get("state", {}), snapshot.get("state_identities"))
+        if snapshot.get("live_others") and is_module(self._model):
+            from hooklib.backend.run_weights import WeightsCopy
+
+            self._sender.access.weights.restore_others(WeightsCopy.of(snapshot["live_others"], {}))
+
     def _load_hooks(self, saved: Mapping[str, Any]) -> None:
         hooks = state_of(self._sender.wants.handlers)
         before = hooks.state_dict()
         try:
-            hooks.load_state_dict(saved)
+            hooks.load_state_dict(by_metric(saved, hooks.saved()))
         except BaseException:
             hooks.load_state_dict(before)
             raise

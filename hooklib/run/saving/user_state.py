@@ -8,6 +8,7 @@ from typing import Any
 
 from hooklib.backend import plain, randomness
 from hooklib.backend.trees import Path
+from hooklib.backend.wrappers import is_module
 from hooklib.core.errors import CheckpointError, warn
 
 Objects = dict[Path, Any]
@@ -39,6 +40,10 @@ class UserState:
     def objects(self) -> Objects:
         """What is in it now, for `identities` to compare with later."""
         return dict(plain.parts(self._objects, most=_LONG))
+
+    def modules(self) -> dict[str, Any]:
+        """The torch modules that are in it now, by the prefixes of their weights' names."""
+        return {f"{_shown(path)}.": value for path, value in self.objects().items() if is_module(value)}
 
     def identities(self, earlier: Objects | None = None) -> dict[str, list[Path]]:
         """The paths at which it still has the `earlier` objects, by default those it was given; and those now gone."""
