@@ -393,12 +393,17 @@ class SWA(_Averaging):
 
     @contextmanager
     def _swapped_in(self, average: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-        buffers = self._norm_buffers() if average else {}
+        """The pass for batch norm may move other buffers too, such as spectral norm's."""
+        statistics = self._norm_buffers() if average else {}
+        named = tensors.named_buffers(self._model) if statistics else {}
+        buffers = {name: buffer for name, buffer in named.items() if buffer.layout == torch.strided}
+        before = _clones(buffers)
         with super()._swapped_in(average | buffers) as hidden:
-            if buffers:
+            if statistics:
                 self._compute_the_statistics()
+            moved = {name: now for name, now in buffers.items() if name in statistics or not now.equal(before[name])}
             if average:
-                self._publish(average | _clones(buffers))
+                self._publish(average | _clones(moved))
             yield hidden
 
     def _compute_the_statistics(self) -> None:
