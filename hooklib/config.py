@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import pkgutil
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from inspect import Parameter, signature
@@ -20,6 +21,7 @@ from hooklib.core.transformers.routing import priority
 from hooklib.monitors.conditions import MonitorOptions
 
 F = TypeVar("F", bound=Callable[..., Any])
+_EXPONENT = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+")  # which PyYAML reads as text
 MAX_DEPTH = 32
 MAX_VALUES = 10_000
 
@@ -146,6 +148,10 @@ def _call(name: str, factory: Callable[..., Any], arguments: dict[str, Any]) -> 
     if name in _CONDITIONS and name not in _registered:
         del parameters["options"]
         parameters |= dict.fromkeys(MonitorOptions.__annotations__, Parameter.KEYWORD_ONLY)
+    for key, parameter in signature(factory).parameters.items():
+        takes_a_float = "float" in str(parameter.annotation) and "str" not in str(parameter.annotation)
+        if takes_a_float and isinstance(text := arguments.get(key), str) and _EXPONENT.fullmatch(text):
+            arguments[key] = float(text)
     for key in arguments:
         if key not in parameters and Parameter.VAR_KEYWORD not in parameters.values():
             raise TypeError(f"{name} has no argument {key!r}. {suggest(key, parameters)}")

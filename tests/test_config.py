@@ -68,3 +68,10 @@ def test_directives_merge_into_one_hook():
     both = [{"type": "stop"}, {"type": "scale_lr", "factor": 0.5}]
     (decision,) = hl.replay([{"type": "merge", "directives": both}], {"val_loss": [1, 1]}).decisions
     assert decision.directive == hl.merge(hl.stop(), hl.scale_lr(0.5))
+
+
+def test_a_number_that_pyyaml_leaves_as_text_is_a_number_and_a_name_stays_text():
+    plateau, best = hl.from_config(
+        [{"type": "ReduceLROnPlateau", "min_lr": "1e-6"}, {"type": "SaveBest", "tag": "1e3"}]
+    )
+    assert (plateau.min_lr, best.tag) == (1e-6, "1e3")

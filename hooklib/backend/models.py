@@ -8,7 +8,7 @@ from typing import Any
 
 from attrs import frozen
 
-from hooklib.backend.wrappers import is_module, named_modules, named_parameters
+from hooklib.backend.wrappers import is_a, is_module, named_modules, named_parameters
 from hooklib.core.errors import suggest
 
 
@@ -91,6 +91,20 @@ class Captures:
 
 def _keep(outputs: dict[str, Any], name: str, module: Any, inputs: Any, output: Any) -> None:
     outputs[name] = output
+
+
+def wake_pretrained_parts(model: Any) -> None:
+    """`from_pretrained` leaves a model in eval mode, and a wrapper such as PEFT's does not show that."""
+    for part in model.modules():
+        if not part.training and is_a(part, "PreTrainedModel") and _has_trainable_parameters(part):
+            norms = [module for module in part.modules() if is_a(module, "_BatchNorm") and not module.training]
+            part.train()
+            for norm in norms:
+                norm.train(_has_trainable_parameters(norm))
+
+
+def _has_trainable_parameters(module: Any) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
 
 
 def modes_of(model: Any) -> dict[str, list[str]] | None:

@@ -39,13 +39,15 @@ class Replicas:
     def follow_freezing(self) -> None:
         """DDP exchanges the gradients that were trainable when it was built. Rebuild it if those changed."""
         if self.ddp and (flags := self._flags()) != self._trainable and any(flags):
-            if self.ddp._comm_hooks:
-                warn("Freezing or unfreezing has rebuilt DDP: register its communication hook again.")
             group = self.ddp.process_group
             if group is not sys.modules["torch.distributed"].group.WORLD:
                 raise ValueError("Parameters cannot be frozen in mid-run under DDP with a process group of its own.")
             self.ddp._remove_autograd_hooks()
             self.ddp.__setstate__(self.ddp.__getstate__())
+            communication_hooks = self.ddp._comm_hooks
+            self.ddp._comm_hooks = []
+            for hook, state in communication_hooks:
+                self.ddp.register_comm_hook(state, hook)
             self._trainable = flags
 
     def share_buffers(self, averaged: Mapping[str, Any]) -> None:

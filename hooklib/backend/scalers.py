@@ -9,20 +9,20 @@ import torch
 from hooklib.backend import devices, gradients
 from hooklib.core.errors import warn
 
-MIN_SCALE = 1.0
+_HOPELESS = 2.0**-24  # the smallest number of fp16. What overflows at this scale is no matter of scaling.
 
 
-def unscale_for_fused(optimizer: Any) -> bool:
+def unscale_for_fused(optimizer: Any) -> torch.Tensor:
     """Inside `scaler.step`, do the unscaling that a fused optimizer leaves to its kernel.
 
-    Returns whether the scaler found an overflow. The caller must then drop the gradients: a fused SGD
+    Returns whether the scaler found an overflow, unread. The caller must then drop the gradients: a fused SGD
     whose first step overflows would otherwise keep an uninitialised momentum buffer.
     """
     if getattr(optimizer, "grad_scale", None) is not None:
         inverse = optimizer.grad_scale.to(devices.most_precise(optimizer.grad_scale.device)).reciprocal().float()
         gradients.multiply(gradients.gradients_of(gradients.parameters_of(optimizer)), inverse)
         optimizer.grad_scale = None
-    return bool(optimizer.found_inf)
+    return torch.as_tensor(optimizer.found_inf).sum() > 0
 
 
 def unscale_ahead(scaler: Any, optimizer: Any) -> bool:
@@ -43,10 +43,10 @@ def forget_update(scaler: Any, device: torch.device) -> None:
 
 
 def hold_floor(scaler: Any) -> None:
-    """Keep the scale from sinking to 0, where the next finite loss would turn the weights into NaN."""
-    if scaler.get_scale() < MIN_SCALE:
-        scaler.load_state_dict(scaler.state_dict() | {"scale": MIN_SCALE})
+    """After an overflow, keep the scale from sinking to 0, where no update could be made again."""
+    if scaler.get_scale() < _HOPELESS:
+        scaler.load_state_dict(scaler.state_dict() | {"scale": 1.0})
         warn(
-            "The gradients overflow even without loss scaling, so those updates are skipped. "
+            "The gradients overflow even at the smallest loss scale, so those updates are skipped. "
             "Look for NaN in the data, lower the learning rate, or use bf16."
         )

@@ -9,7 +9,6 @@ from typing import Any
 
 from hooklib.backend.param_groups import write
 from hooklib.backend.wrappers import bare_optimizer, is_a
-from hooklib.core.errors import warn
 
 
 def is_torch_scheduler(value: Any) -> bool:
@@ -76,7 +75,7 @@ class TorchSchedule:
         reached = self._restarted_from
         self._restarted_from = None
         if reached is not None and 1 <= reached < self.scheduler.last_epoch:
-            warn(
+            raise ValueError(
                 f"The restart of {type(self.scheduler).__name__} has not held, since the loop steps it with the epoch "
                 "number. Call its step() without an argument, or use a pure schedule."
             )

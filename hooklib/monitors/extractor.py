@@ -8,7 +8,7 @@ from typing import Any
 
 from hooklib.core.errors import MetricNotFoundError, warn
 from hooklib.core.events import MetricsReported
-from hooklib.core.metric_names import is_validation
+from hooklib.core.metric_names import is_validation, read
 from hooklib.core.metrics import ExpectedMetrics, Metrics, not_reported
 from hooklib.core.text.reprs import also_takes, name_of
 from hooklib.monitors.choice import find_metric, passed_over
@@ -117,6 +117,11 @@ class MetricExtractor:
             return found
         values = self.latest_values(event)
         names = dict.fromkeys([*values, *(values.expected.to_come(values) if isinstance(values, Metrics) else ())])
+        if self.wanted is not None and is_validation(self.wanted) and names and all(map(_is_of_training, names)):
+            raise MetricNotFoundError(
+                f"{self.subject} watches {self.wanted!r}, which is not reported.\nReported: {', '.join(names)}. "
+                f"Validate, or if it comes only at some rows, pass metric_names=[{self.wanted!r}]."
+            )
         if self.wanted is not None:
             raise not_reported(f"{self.subject} watches", self.wanted, names)
         if not names:
@@ -143,3 +148,7 @@ class MetricExtractor:
 
     def _gives_way_to(self, name: str) -> bool:
         return self.found is None or name == self.wanted or (is_validation(name) and not is_validation(self.found))
+
+
+def _is_of_training(name: str) -> bool:
+    return read(name).split == "train"

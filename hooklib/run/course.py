@@ -145,6 +145,7 @@ class Course:
         finally:
             run.finish(error=signalled.outcome())
             self.signals.restore()
+        self.signals.pass_on()
         raise signalled.outcome() from None  # kept in a variable, it would form a cycle with its traceback
 
     def _pause(self, add_due_row: Callable[[], float]) -> float | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -174,8 +175,9 @@ class Optimizers:
         for part in parts:
             before = self.real()
             for scale in part.lr_scales:
-                for _, rates, index in map(rated.__getitem__, param_groups.select(rated_ids, scale.group)):
-                    rates.scale(index, scale.factor, scale.min_lr)
+                chosen = [rated[place] for place in param_groups.select(rated_ids, scale.group)]
+                for rates, places_in_it in itertools.groupby(chosen, key=lambda entry: entry[1]):
+                    rates.scale([index for _, _, index in places_in_it], scale.factor, scale.min_lr)
             if part.lr_scales:
                 effects.append(_difference(rated_ids, before, self.real()) or f"lr stays at {before[0]:.4g}")
             else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from hooklib.backend.wrappers import is_module, optimized
 from hooklib.core.errors import warn
 from hooklib.run.body import Body, Section
 from hooklib.run.course import Course
@@ -44,6 +45,7 @@ class StepListener:
 
     def before_update(self, optimizer: Any, has_closure: bool) -> None:
         if self._is_first:
+            _check_it_is_the_models(self._run)
             self._check(is_early=has_closure or self._has_rounds)
             self._is_first = False
             self.looks_before = self._has_rounds
@@ -96,3 +98,16 @@ class StepListener:
                 f"A checkpoint was written inside epoch {self._run.position.epoch}, where this loop cannot go on, so a "
                 "resume goes back to the end of an epoch. To lose less, go through the data with run.batches."
             )
+
+
+def _check_it_is_the_models(run: Lifecycle) -> None:
+    """A model that was built anew, as in a notebook, has gradients where its old optimizer has none."""
+    parameters = optimized([rates.optimizer for rates in run.optimizers])
+    if not is_module(run.model) or not parameters or any(parameter.grad is not None for parameter in parameters):
+        return
+    of_the_model = set(run.model.parameters())
+    if of_the_model.isdisjoint(parameters) and any(parameter.grad is not None for parameter in of_the_model):
+        raise ValueError(
+            "The model has gradients, and the optimizer has none of its parameters, so nothing would train. "
+            "Build the optimizer from model.parameters()."
+        )

@@ -7,7 +7,7 @@ they must find their own value there, so the cuts are applied only for the lengt
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -178,11 +178,12 @@ class Rates:
 
     # Directives
 
-    def scale(self, index: int, factor: float, min_lr: float) -> None:
-        rate = self._rates[index]
-        if factor < 1 and rate.real * factor < min_lr:
-            factor = min(min_lr / rate.real, 1.0) if rate.real else 1.0
-        rate.factor *= factor
+    def scale(self, indices: Iterable[int], factor: float, min_lr: float) -> None:
+        for rate in map(self._rates.__getitem__, indices):
+            if factor < 1 and rate.real * factor < min_lr:
+                rate.factor *= min(min_lr / rate.real, 1.0) if rate.real else 1.0
+            else:
+                rate.factor *= factor
         self._show()
 
     def check_rebase(self, index: int) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 from hooklib.backend.ranks import Ranks
 
 _FROZEN = "stop after "
+_INSTALLED: list[Signals] = []  # in this process, the latest last
 
 
 class Signals:
@@ -31,6 +32,7 @@ class Signals:
         self.needs_polling = self._ranks.size > 1  # another rank may have had one
         self._key = f"hooklib/signal/{self._ranks.on_first(lambda: os.urandom(8).hex())}"
         if threading.current_thread() is threading.main_thread():
+            _INSTALLED.append(self)
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):
                     self._earlier[number] = signal.signal(number, self._receive)
@@ -41,6 +43,13 @@ class Signals:
         if threading.current_thread() is threading.main_thread():
             while self._earlier:
                 signal.signal(*self._earlier.popitem())
+            if self in _INSTALLED:
+                _INSTALLED.remove(self)
+
+    def pass_on(self) -> None:
+        """Once the run is saved and the handlers are restored, call the script's own, as one that requeues the job."""
+        if self.received:
+            _call_if_the_scripts(signal.getsignal(self.received), self.received)
 
     def has_come(self) -> bool:
         """Whether this rank has had one."""
@@ -97,7 +106,23 @@ def raise_outside_the_generator(number: int) -> None:
         if isinstance(sys.exception(), GeneratorExit):
             return Again()  # which is dropped once this handler is over, so that it does not interrupt itself
         signal.signal(number, earlier)
+        _call_if_the_scripts(earlier, number)
         raise Signalled(number).outcome()
 
     earlier = signal.signal(number, deliver)
     _thread.interrupt_main(signal.Signals(number))
+
+
+def _call_if_the_scripts(handler: Any, number: int) -> None:
+    if callable(handler) and handler is not signal.default_int_handler:
+        handler(number, sys._getframe())
+
+
+def _restore_in_a_child() -> None:
+    """A forked process is no part of the run, and must die of `terminate()`."""
+    for signals in _INSTALLED[::-1]:
+        signals.restore()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restore_in_a_child)

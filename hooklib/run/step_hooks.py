@@ -128,7 +128,7 @@ class StepHooks:
         fused_and_scaled = hasattr(optimizer, "found_inf")
         overflowed = fused_and_scaled and scalers.unscale_for_fused(optimizer)
         self._applied = self._updates.prepare(guard=fused_and_scaled or self._scaler is not None, overflowed=overflowed)
-        if self._scaler is not None:
+        if self._scaler is not None and not self._applied:
             scalers.hold_floor(self._scaler)
 
     def _preparing(self, closure: Callable[[], Any]) -> Callable[[], Any]:
@@ -212,8 +212,9 @@ class JointUpdate:
                 other for other in coming if other is not first and _has_gradients(other)
             ]  # a scaler steps no more
             coming = [first, *(other for other in others if scalers.unscale_ahead(self._scaler, other))]
-            self._applied = self._updates.prepare(guard=True, overflowed=overflowed or len(coming) <= len(others))
-            scalers.hold_floor(self._scaler)
+            self._applied = self._updates.prepare(guard=True, overflowed=len(coming) <= len(others) or overflowed)
+            if not self._applied:
+                scalers.hold_floor(self._scaler)
         self._waiting = {optimizer: [parameter.grad for parameter in optimized(optimizer)] for optimizer in coming}
 
     def _refuse_a_hidden_scaler(self) -> None:

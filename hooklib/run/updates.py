@@ -57,8 +57,11 @@ class Updates:
         self._skips = SkipStreak("updates")
         self._model_order: dict[Any, int] = {}
 
-    def prepare(self, guard: bool = False, overflowed: bool = False) -> bool:
-        """Whether to step. With `guard`, gradients that are not finite are never applied."""
+    def prepare(self, guard: bool = False, overflowed: Any = False) -> bool:
+        """Whether to step. With `guard`, gradients that are not finite are never applied.
+
+        `overflowed` is what a scaler has found, as a bool or a tensor.
+        """
         wants = self._wants
         if self._optimizers.counter is self._first:
             self._position.attempts += 1
@@ -132,12 +135,12 @@ class Updates:
         if self._wants[GradientsClipped]:
             self._sender.send(GradientsClipped, self._access(), max_norm=limit, total_norm=norm)
 
-    def _may_step(self, parameters: list[Any], guard: bool, overflowed: bool) -> bool:
+    def _may_step(self, parameters: list[Any], guard: bool, overflowed: Any) -> bool:
         """Give hooks their last word. If there is to be no step, the gradients are dropped."""
         from hooklib.backend import gradients
 
         def are_finite() -> bool:
-            return not overflowed and bool(gradients.norm_of(parameters).isfinite())
+            return bool(gradients.norm_of(parameters).isfinite() & (overflowed == 0))  # in one read
 
         skipped = False
         if self._wants[OptimizerStepStarting]:

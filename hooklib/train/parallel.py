@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 from typing import Any
 
 import torch
@@ -68,5 +69,6 @@ def _warn_of_lone_tasks() -> None:
 
 
 def _leave() -> None:
-    if dist.is_initialized():
+    """Not after an exception, which may be this rank's alone: NCCL would then wait for ever."""
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()

@@ -21,6 +21,7 @@ from hooklib.backend.data.loaders import side_pass
 from hooklib.backend.data.splitting import Splitter
 from hooklib.backend.data.workers import outliving_signals
 from hooklib.backend.devices import mover
+from hooklib.backend.models import wake_pretrained_parts
 from hooklib.backend.optimizers import evaluation_weights, is_schedule_free
 from hooklib.backend.wrappers import bare_model, bare_optimizer, each_optimizer, is_a
 from hooklib.core import checks
@@ -184,8 +185,8 @@ class Trainer:
     def __setattr__(self, name: str, value: Any) -> None:
         is_built = "_stop_cleared" in vars(self)
         if is_built and name in _ARGUMENTS and value is not vars(self).get(name):
-            warn(
-                f"Setting trainer.{name} has no effect. Build a new Trainer with it, "
+            raise AttributeError(
+                f"Setting trainer.{name} would have no effect. Build a new Trainer with it, "
                 "and to go on from here, resume from a checkpoint."
             )
         super().__setattr__(name, value)
@@ -342,6 +343,8 @@ class Trainer:
             randomness.restore(self._left_off.random, self._device)
         if not (self._model.training and bare_model(self._model).training):
             run.model.train()
+        elif not run.position.attempts:
+            wake_pretrained_parts(self._model)
         loop.step.begin(functools.partial(_first_checks, run, loop.rows))
         run.sender.pick_up()
         loop.course.signals.install()

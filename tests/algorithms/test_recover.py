@@ -189,7 +189,7 @@ def test_a_lasting_shift_becomes_the_new_normal():
 
 def test_it_stops_if_nothing_helps():
     fitted = adam_trainer(hl.Recover(max_rollbacks=7), between(31, 999, DAMAGE["NaN"][0].wrapped), precision="fp16")
-    with pytest.warns(hl.HooklibWarning, match="overflow even without"):
+    with pytest.warns(hl.HooklibWarning, match="overflow even at"):
         history = fitted.fit(batches(250), max_epochs=1)
     assert (len(rollbacks(history)), "7 rollbacks in a row" in history.stop_reason) == (7, True)
     same_weights(fitted.model, mlp(norm=True))

@@ -141,9 +141,9 @@ async def waiting(event):
         (waiting | hl.call_every(1), "waiting is a coroutine"),
     ],
 )
-def test_a_slip_draws_one_warning_with_the_remedy(hook, remedy):
-    with warns_once(remedy):
-        assert len(hl.replay([hook], {"loss": [1, 2, 3]})) == 3
+def test_a_slip_is_an_error_with_the_remedy(hook, remedy):
+    with pytest.raises(TypeError, match=remedy):
+        hl.replay([hook], {"loss": [1, 2, 3]})
 
 
 def test_what_can_have_no_effect_is_named_where_it_is_written():
@@ -186,9 +186,10 @@ def test_an_argument_that_is_set_later_takes_effect(hook, name, value, epochs):
 
 def test_an_assignment_that_cannot_take_effect_says_so():
     fitted = trainer(periodic := print | hl.call_every(2))
+    for name, value in {"optimizer": sgd(mlp()), "accumulate": 5}.items():
+        with pytest.raises(AttributeError, match="Build a new Trainer"):
+            setattr(fitted, name, value)
     assignments = [
-        (fitted, "optimizer", sgd(mlp())),
-        (fitted, "accumulate", 5),
         (hl.EarlyStopping(), "mode", "max"),
         (periodic, "trigger", (hl.EpochStarted,)),
         (periodic, "interval", 3),

@@ -147,3 +147,9 @@ def test_the_trainers_own_loss_object_means_the_validation_loss(val, meant):
 
 def test_outside_a_run_names_are_read_in_the_same_way():
     assert hl.MetricExtractor().extract_metric_value(event(metrics={"time": 1, "Acc/val": 2})) == 2
+
+
+def test_a_validation_metric_that_is_missing_is_not_taken_for_a_slip_for_the_training_one():
+    with pytest.raises(hl.MetricNotFoundError, match="metric_names") as caught:
+        hl.attach([hl.EarlyStopping("val_loss")]).report(train_loss=1.0)
+    assert "Did you mean" not in str(caught.value)

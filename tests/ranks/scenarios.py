@@ -639,6 +639,22 @@ def a_rank_that_validates_alone_rolls_all_back():
     same_weights(model.module, mlp())
 
 
+@scenario
+def a_communication_hook_outlasts_unfreezing():
+    def counted(state, bucket):
+        calls.append(bucket.index())
+        return allreduce_hook(state, bucket)
+
+    calls = []
+    model = mlp()
+    model[0].requires_grad_(False)
+    network = DistributedDataParallel(model)
+    network.register_comm_hook(None, counted)
+    trainer(hl.unfreeze("0") | hl.after(epoch=1), model=network).fit(batches(2), max_epochs=3)
+    assert len(calls) == 3
+    assert not model[0].weight.equal(mlp()[0].weight)
+
+
 def generated_jobs_resume_exactly():
     comparisons = [breaking.compare(seed, ["signal", "exception", "limit", "break"]) for seed in range(300, 316)]
     assert [

@@ -205,3 +205,18 @@ def test_epochs_that_start_again_while_the_steps_go_on_are_one_resumed_run(recor
 def test_every_layout_of_a_frames_json(orient):
     frame = pd.DataFrame({"loss": [1 / n for n in range(1, 13)], "val_loss": [*range(11, 0, -1), None]})
     assert replayed(frame.to_json(orient=orient)) == replayed(frame.round(10).to_csv(index=False))
+
+
+def test_current_steps_is_the_step():
+    assert hl.replay([], [{"current_steps": 10 * n, "eval_loss": 1 / n} for n in (1, 2)])["step"] == [10, 20]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [('[{"loss": 1},\n]', "Remove the comma"), ('{"loss": 1}\n' + '{"a":' * 99_999, "line 2 is nested far too deeply")],
+    ids=["trailing comma", "deep line"],
+)
+def test_the_refusal_of_bad_json_names_its_cause(text, cause, tmp_path):
+    (tmp_path / "log.json").write_text(text)
+    with pytest.raises(ValueError, match=cause):
+        hl.replay([], tmp_path / "log.json")

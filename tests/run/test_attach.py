@@ -131,7 +131,7 @@ def test_under_a_scaler_hooks_see_true_gradients_and_an_overflow_moves_nothing(f
 def test_a_scale_that_has_sunk_to_zero_cannot_ruin_the_weights():
     model, scaler = Slope().float(), torch.GradScaler("cpu")
     hl.attach([], optimizer=(optimizer := sgd(model, 1.0)), scaler=scaler)
-    with pytest.warns(hl.HooklibWarning, match="overflow even without"):  # noqa: PT031
+    with pytest.warns(hl.HooklibWarning, match="overflow even at"):  # noqa: PT031
         for gradient in [torch.nan] * 200 + [1.0, 1.0]:
             optimizer.zero_grad()
             scaler.scale(model(torch.tensor([gradient]))).backward()

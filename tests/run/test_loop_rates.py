@@ -249,10 +249,10 @@ def test_a_scheduler_that_is_told_the_epoch_takes_cuts_and_refuses_restarts():
     assert used == pytest.approx([1, 0.25, 1 / 6])
 
 
-def test_a_restart_that_the_loop_undoes_is_named():
+def test_a_restart_that_the_loop_undoes_is_an_error():
     scheduler = torchs.CosineAnnealingWarmRestarts(optimizer := sgd(model := Slope()), 9)
     run = hl.attach([at_epoch(3, hl.restart_schedule())], optimizer=optimizer, scheduler=scheduler)
-    with pytest.warns(hl.HooklibWarning, match="has not held"):  # noqa: PT031
+    with pytest.raises(ValueError, match="has not held"):  # noqa: PT012
         for epoch in run.epochs(6):
             step(model, optimizer)
             scheduler.step(epoch)

@@ -127,7 +127,7 @@ def test_the_scale_has_a_floor_for_a_list_too():
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0)
 
     def train():
-        for _ in range(9):
+        for _ in range(30):
             second.zero_grad(), first.zero_grad()
             scaler.scale(first.w + second.w * torch.inf).backward()
             for optimizer in optimizers:
@@ -136,5 +136,5 @@ def test_the_scale_has_a_floor_for_a_list_too():
 
     with hl.attach([], optimizer=optimizers, scaler=scaler), pytest.warns(hl.HooklibWarning, match="overflow even"):
         train()
-    assert scaler.get_scale() >= 0.5
+    assert scaler.get_scale() > 2**-24
     assert (first.w.item(), second.w.item()) == (0, 0)

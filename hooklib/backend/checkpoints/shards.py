@@ -38,8 +38,9 @@ def write(folder: Path, state: dict[str, Any], ranks: Ranks) -> dict[str, Any]:
         return _NOTE + key
 
     rest: dict[str, Any] = trees.tree_map(take, state)
-    try:
-        dcp.save(tensors, checkpoint_id=folder, process_group=ranks.group)  # type: ignore[attr-defined]
+    try:  # copying ahead in a new thread would open a context on GPU 0
+        writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # type: ignore[attr-defined]
+        dcp.save(tensors, storage_writer=writer, process_group=ranks.group)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
         raise OSError(str(next(iter(error.failures.values()))[0])) from error
 

@@ -7,18 +7,16 @@ from collections.abc import Iterable, Sequence
 from itertools import combinations
 from types import AsyncGeneratorType, CoroutineType, FunctionType, GeneratorType
 from typing import Any, NamedTuple
-from weakref import WeakSet
 
 from hooklib.core.directives import TrainingDirective, merge
 from hooklib.core.dispatch.handler import Handler, Role, held_open, title
-from hooklib.core.errors import DirectiveConflictError, warn
+from hooklib.core.errors import DirectiveConflictError
 from hooklib.core.events import ScopeOpening, TrainingEvent, brought_up_to_date
 
 Route = tuple[Handler, ...]
 Failures = list[tuple[Handler, Any]]  # a handler that raised, and the event as it was given it
 _NEVER_RUN = {GeneratorType: "generator", CoroutineType: "coroutine", AsyncGeneratorType: "generator"}
 _SUSPECT_RESULTS = {FunctionType, type, *_NEVER_RUN}
-_WARNED: WeakSet[Handler] = WeakSet()
 __tracebackhide__ = True
 
 
@@ -152,22 +150,20 @@ def _absorb(result: Any, handler: Handler, event: Any, directives: list[HookDire
         for item in result:
             event = _absorb(item, handler, event, directives)
     elif type(result) in _SUSPECT_RESULTS:
-        _warn_of_a_slip(result, handler)
+        _refuse_a_slip(result, handler)
     return event
 
 
-def _warn_of_a_slip(result: Any, handler: Handler) -> None:
+def _refuse_a_slip(result: Any, handler: Handler) -> None:
     """Other results are ignored, but these show that the hook does not do what its author meant."""
     if type(result) in _NEVER_RUN:
         problem = (
             f"is a {_NEVER_RUN[type(result)]}, which is never run. Write it with def and return, not async or yield."
         )
     elif result.__module__ == TrainingDirective.__module__:
-        problem = f"returned {result.__name__} without calling it, so nothing happens. Return {result.__name__}(...)."
+        problem = f"returned {result.__name__} without calling it. Return {result.__name__}(...)."
     else:
         return
     if isinstance(result, CoroutineType):
         result.close()  # or Python warns of it again
-    if handler not in _WARNED:
-        _WARNED.add(handler)
-        warn(f"{handler.name} {problem}")
+    raise TypeError(f"{handler.name} {problem}")

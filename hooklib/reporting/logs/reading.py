@@ -75,13 +75,17 @@ def _json_lines(file: Path, text: str) -> list[Row]:
     for number, line in lines:
         try:
             rows.append(json.loads(line))
+        except RecursionError:
+            raise ValueError(f"{file.name}, line {number} is nested far too deeply to be a row.") from None
         except json.JSONDecodeError as error:
             raise _bad_json(file, number, error) from None
     return records.joined(records.from_memory(rows, lambda index: f"{file.name}, line {lines[index][0]}"))
 
 
 def _bad_json(file: Path, line: int, error: json.JSONDecodeError) -> ValueError:
-    return ValueError(f"{file.name}, line {line}, column {error.colno}: not valid JSON ({error.msg}). Is it cut off?")
+    around = error.doc[: error.pos].rstrip()[-1:] + error.doc[error.pos :][:1]
+    remedy = "Remove the comma before it." if around in (",]", ",}") else "Is it cut off?"
+    return ValueError(f"{file.name}, line {line}, column {error.colno}: not valid JSON ({error.msg}). {remedy}")
 
 
 def _transformers_rows(entries: list[Row]) -> list[Row]:

@@ -14,7 +14,9 @@ from hooklib.core.metric_names import is_bookkeeping, read, squeeze, words_of
 from hooklib.monitors.vocabulary import direction_of
 from hooklib.reporting.logs.epochs import Place, Row, numbered
 
-_COUNTERS = {"epoch": "epoch", "epochs": "epoch", "step": "step", "steps": "step", "globalstep": "step"}
+_COUNTERS = {"epoch": "epoch", "epochs": "epoch"} | dict.fromkeys(
+    ["step", "steps", "globalstep", "currentsteps"], "step"
+)
 
 
 def from_memory(source: Any, place: Place = lambda index: f"Row {index + 1}") -> list[Row]:
