@@ -23,7 +23,7 @@ from hooklib.core.transformers.routing import on
 
 
 class WeightAverage(TrainerHook):
-    """Keeps an average of the parameters, in at least fp32, and swaps it in for validation."""
+    """Keeps an average of the weights, in at least fp32, and swaps it in for validation."""
 
     decides = ()
     changes_weights = True
@@ -50,6 +50,7 @@ class WeightAverage(TrainerHook):
         if tensors.sharded_modules(self._model):
             raise ValueError("A sharded model cannot be copied. Use load_weights(checkpoint, averaged=True).")
         self._follow_the_model()
+        self._mend_the_buffers()
         if self._access.scored:
             self._access.scored.lend()
         with self._swapped_in(self._average):
@@ -90,6 +91,7 @@ class WeightAverage(TrainerHook):
         outer_hidden = scored.hidden if scored else {}  # by an average that comes earlier in the list
         outer = dict(published) if outer_hidden else {}
         self._follow_the_model()
+        self._mend_the_buffers()
         average = self._to_validate(event)
         self._publish(average)
         with self._swapped_in(average) as hidden:
@@ -130,9 +132,8 @@ class WeightAverage(TrainerHook):
         } or floating
         if self.buffers:
             averaged = self._buffers_to_average()
-            old_names |= {
-                buffer: name for name, buffer in averaged.items() if old_names
-            }  # a module may replace its own
+            if old_names:  # a buffer goes by its name, since a module may replace it at each pass
+                old_names |= {buffer: name for name, buffer in averaged.items()}
             self._live |= averaged
         if self._average:
             self._average = self._carried_over(old_names or {p: name for name, p in self._live.items()}, was_frozen)
@@ -149,6 +150,12 @@ class WeightAverage(TrainerHook):
             stored = tensors.keys_by_name(self._model)
             self._constant |= {name for name in new if name not in stored or not floating[name].isfinite().all()}
         return {name: buffer for name, buffer in floating.items() if name not in self._constant}
+
+    def _mend_the_buffers(self) -> None:
+        """An entry that has become infinite, as in a mask that is filled later, takes the live value."""
+        for name in tensors.named_buffers(self._model).keys() & self._average.keys():
+            mean = self._average[name]
+            mean.copy_(torch.where(mean.isfinite(), mean, self._live[name].to(mean.dtype)))
 
     def _carried_over(self, old_names: Mapping[Tensor, str], was_frozen: frozenset[str]) -> dict[str, Tensor]:
         average = {}

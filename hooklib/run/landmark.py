@@ -35,4 +35,5 @@ def schedulers_have_moved(run: Lifecycle, since: Landmark | None) -> bool:
 def _counts_of_schedulers(run: Lifecycle) -> list[Any]:
     schedulers = [rates.torch.scheduler for rates in run.optimizers if rates.torch]
     counts = [getattr(holder, "last_epoch", None) for holder in [*schedulers, *run.serializer.user_state.stateful]]
+    counts += [run.access.scaler.get_scale()] if run.access.scaler else []  # the only trace of a pass that overflowed
     return [float(count) for count in counts if count is not None]

@@ -94,7 +94,9 @@ class WayOut:
         if self.in_with or not self._run.has_folder or self._has_tried_the_last_save:
             return
         self._has_tried_the_last_save = True
+        self._place.is_in_doubt = self._place.may_be_inside_an_epoch()
         self.end_if_signalled()
+        self._place.is_in_doubt = False
         self.has_failed = True
         self._run.checkpoints.try_the_last_save()
         self.has_failed = False
@@ -107,7 +109,7 @@ class WayOut:
         number = self._signals.received
         try:
             if self._run.stopped and not number:
-                self._place.is_in_doubt = not follows_a_report
+                self._place.is_in_doubt = not follows_a_report or self._place.may_be_inside_an_epoch()
                 close()
             else:
                 self._close_alone(number)

@@ -59,7 +59,11 @@ def maybe_gated(draw, hook):
 
 
 def rarely(draw, directive, *events):
-    return directive | hl.on(draw.choice(events)) | hl.call_every(draw.randint(3, 7), unit="call")
+    event = draw.choice(events)
+    period = draw.randint(3, 7)
+    if directive.skip_optimizer_step and event in (hl.BatchPrepared, hl.LossComputed):
+        period = max(period, 4)  # or it would skip every update of three batches
+    return directive | hl.on(event) | hl.call_every(period, unit="call")
 
 
 def nothing(event):

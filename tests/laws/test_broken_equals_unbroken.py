@@ -16,6 +16,11 @@ def test_a_broken_job_resumes_to_the_unbroken_one(first_seed):
     assert sum(one.verdict == "exact" for one in comparisons) >= 8
 
 
+@pytest.mark.parametrize("seed", [1741, 2414, 3779])
+def test_the_rare_ways_out_of_the_long_trial(seed):
+    assert compare(seed).verdict == "exact"
+
+
 def test_the_jobs_draw_from_every_built_in_hook():
     def is_a_hook(value):
         if inspect.isclass(value):

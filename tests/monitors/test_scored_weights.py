@@ -94,6 +94,14 @@ def test_a_buffer_that_is_replaced_at_each_pass_keeps_its_average():
     assert ema.averaged_model().passes == 2.25
 
 
+def test_a_mask_that_is_filled_in_mid_run_stays_a_mask():
+    model = mlp()
+    model.register_buffer("mask", torch.zeros(1))
+    fill = (lambda: model.mask.fill_(-torch.inf) is None) | hl.on(hl.OptimizerStepCompleted)
+    trainer(ema := hl.EMA(0.9), fill, model=model).fit(batches(), max_epochs=1)
+    assert ema.averaged_model().mask == -torch.inf
+
+
 def test_a_warm_up_is_asked_with_the_count_of_updates_so_far():
     seen = []
     record = (lambda event: seen.append(event.model[0].weight.detach().clone())) | hl.on(hl.OptimizerStepCompleted)
