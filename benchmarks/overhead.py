@@ -1,5 +1,5 @@
 """What each loop adds to a tiny job, on one thread: a 64-32-10 MLP, SGD, ready-made batches of 32, a running
-mean of the loss, and ten hooks that do nothing after each step. Each round is one call that trains one epoch.
+mean of the loss, and ten hooks that do nothing after each step. Each round trains one epoch.
 """
 
 from __future__ import annotations
