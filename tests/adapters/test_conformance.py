@@ -24,8 +24,12 @@ from kit import at_attempt, at_batch, at_epoch, recorder
 
 import hooklib as hl
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "error::hooklib.HooklibWarning")
-IN_A_PLAIN_EPOCH = pytest.mark.filterwarnings("ignore:A checkpoint was written inside epoch")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning",
+    "ignore::FutureWarning",
+    "error::hooklib.HooklibWarning",
+    "ignore:A checkpoint was written inside epoch",
+)
 every_host = pytest.mark.parametrize("host", HOSTS, ids=lambda host: host.__name__)
 with_keras_and_skorch = pytest.mark.parametrize("host", HOSTS + BY_EPOCHS, ids=lambda host: host.__name__)
 VALUES = [4, 2, 3, 3, 1, 3, 3, 3, 3, 0, 0, 0]
@@ -106,7 +110,6 @@ def test_resuming_a_stopped_run_makes_no_update(host):
 
 
 @every_host
-@IN_A_PLAIN_EPOCH
 def test_clip_skip_stop_and_save(host):
     clip = hl.TrainingDirective(gradient_clip_norm=0.25)
     hooks = [
@@ -210,7 +213,6 @@ def check_effect(column, name, job, seen):
 
 
 @pytest.mark.parametrize("column", COLUMNS)
-@IN_A_PLAIN_EPOCH
 def test_the_table_in_the_docs_is_true(column):
     for number, row in enumerate(ROWS):
         for name in re.findall(r"`([^`]+)`", row[0]):
