@@ -71,7 +71,7 @@ class RunWeights:
 
     def identities(self, names: Collection[str]) -> set[object]:
         """Of the tensors of these parameters, as state dicts have them."""
-        keys = _as_keys(names, self._keys())
+        keys = self.keys_of(names)
         return {weights.identity_of(value) for key, value in self.others().modules.items() if key in keys}
 
     def keys_of(self, names: Collection[str]) -> set[str]:

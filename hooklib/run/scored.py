@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from hooklib.backend.ranks import Ranks
 from hooklib.core.metric_names import is_validation, read
+from hooklib.monitors.scoring import Weights
 from hooklib.run.state import Position
-
-Weights = Literal["live", "average"]
 
 
 class Scored:
