@@ -75,6 +75,8 @@ def from_config(items: Any) -> list[TrainerHook]:
     >>> from_config([{"type": "EarlyStopping", "patience": 3, "pipe": [{"type": "call_every", "interval": 2}]}])
     [EarlyStopping(patience=3) | call_every(2)]
     """
+    if items is None:
+        raise TypeError("The config is empty. List the hooks in it, or write [] for none.")
     if not isinstance(items, list | tuple | HookRegistry):
         raise TypeError(f"from_config takes a list of items, not a {type(items).__name__}. Put a single one in a list.")
     builder = _Builder()

@@ -8,8 +8,10 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from hooklib.adapters.host import Host, Rate, RateHolder
+from hooklib.backend import trees
 from hooklib.backend.checkpoints.storable import unpacked
 from hooklib.backend.ranks import current_ranks, reduce_means
+from hooklib.backend.wrappers import is_sharded
 from hooklib.core import checks
 from hooklib.core.errors import warn
 from hooklib.core.events import BatchCompleted, OptimizerStepCompleted
@@ -43,6 +45,10 @@ def _with_the_rate(verb: Callable[Concatenate[Bridge, P], R]) -> Callable[Concat
             self._holder.push()
 
     return in_step
+
+
+def _on_host(leaf: Any) -> Any:
+    return leaf.cpu() if hasattr(leaf, "cpu") and not is_sharded(leaf) else leaf
 
 
 class Bridge:
@@ -336,7 +342,8 @@ class Bridge:
     def resume(self, state: Mapping[str, Any] | None, step: int, *, clear_stop: bool = False) -> None:
         """Before `begin`, take the `state` from a checkpoint at `step`. With `clear_stop`, a stopped run goes on."""
         if state is not None:
-            self._run.load(unpacked(state), "The hooks' state in the checkpoint")
+            on_host = trees.tree_map(_on_host, state)  # a host may have mapped its whole checkpoint to the GPU
+            self._run.load(unpacked(on_host), "The hooks' state in the checkpoint")
             self._held = dict(state["held"])
             self._validated = dict(state["validated"])
             if clear_stop:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hooklib import tensors
 from hooklib.adapters import Bridge, Host, Saver
-from hooklib.core.errors import require, warn
+from hooklib.core.errors import require
 from hooklib.core.events import BatchCompleted, ValidationCompleted
 from hooklib.core.metric_names import VALIDATION_PREFIXES
 from hooklib.core.metrics import RunningSum
@@ -180,7 +180,10 @@ class _Link:
             self.bridge.add_row(mid_epoch=self._is_mid_epoch())
             self._steer(may_save=self._is_mid_epoch())
         elif values and self.bridge.is_training and state.iteration:
-            warn("The evaluator ran twice on the same weights, and only the first counts. Give other data its own.")
+            raise ValueError(
+                "The evaluator ran twice on the same weights, so nobody can know which was the validation. "
+                "Give other data an evaluator of its own."
+            )
 
     def _end_epoch(self, trainer: Any) -> None:
         self._hold_training_values()

@@ -7,11 +7,13 @@ from typing import Any
 
 from hooklib.core import checks
 from hooklib.core.directives import TrainingDirective, stop
-from hooklib.core.errors import require
+from hooklib.core.errors import RefusedError, require
 from hooklib.core.events import RunCompleted, TrainingEvent
+from hooklib.core.metric_names import read
 from hooklib.core.text.reprs import show
 from hooklib.core.transformers.routing import on, priority
 from hooklib.monitors.filters import Filter, get_last
+from hooklib.monitors.vocabulary import direction_of
 from hooklib.monitors.watcher import Watcher
 
 __all__ = ["OptunaPruning"]
@@ -26,7 +28,8 @@ class OptunaPruning(Watcher):
 
     Args:
         trial: The trial that the objective was given.
-        metric: The name of the metric, or a metric object. By default, the validation loss.
+        metric: The name of the metric, or a metric object. It must be better in the study's direction.
+            By default, the validation loss, or in a study that maximises, the one validation metric that should rise.
         filter_fn: A function from the values so far to the one that is reported, such as `trailing_mean(3)`.
 
     >>> import optuna
@@ -55,6 +58,8 @@ class OptunaPruning(Watcher):
         return f"OptunaPruning(trial, {show(self.metric)}{options})"
 
     def __call__(self, event: TrainingEvent, /) -> TrainingDirective | None:
+        if not self.monitor.history:
+            self._follow_the_study(event)
         if not self.monitor.record_metric_value(event):
             return None
         value = self.monitor.filtered_value
@@ -64,6 +69,25 @@ class OptunaPruning(Watcher):
             self._verdict = f"Optuna pruned the trial: {self.monitor.metric_name} is {value:.4g} at epoch {event.epoch}"
             return stop(self._verdict)
         return None
+
+    def _follow_the_study(self, event: TrainingEvent) -> None:
+        """A filter of the user's own may well turn the metric around."""
+        extractor = self.monitor.extractor
+        study = getattr(self.trial, "study", None)
+        if study is None or self.monitor.filter_fn.__module__ != get_last.__module__ or not extractor.find_name(event):
+            return
+        goal = study.direction.name.lower()
+        wanted = "higher" if goal == "maximize" else "lower"
+        if extractor.get_metric_best_is() in (None, wanted):
+            return
+        split = read(extractor.found or "").split
+        fitting = [name for name in event.metrics if direction_of(name) == wanted and read(name).split == split]
+        if self.metric is not None or len(fitting) != 1:
+            raise RefusedError(
+                f"The study is to {goal}, so {extractor.found} would have it prune the best trials. "
+                f"Give OptunaPruning a metric for which {wanted} is better. Reported: {', '.join(fitting) or 'none'}."
+            )
+        extractor.found = fitting[0]
 
     @priority(float("inf"))
     @on(RunCompleted)

@@ -20,6 +20,7 @@ from hooklib.core.transformers.routing import on
 class _Switch(TrainerHook):
     decides = ()
     changes_weights = True
+    _hook_follows_steps = True
 
     def __init__(self, name: str, patterns: tuple[str, ...]) -> None:
         if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
@@ -89,7 +90,8 @@ class _Unfreeze(_Switch):
 def freeze(*patterns: str) -> TrainerHook:
     """The hook that freezes the parameters whose names match, when the run starts or it joins the run.
 
-    To freeze later, add `| on(EpochStarted) | after(...)`. After a resume, what was frozen at the save is frozen.
+    To freeze later, add `| after(step=...)`, or `| on(EpochStarted) | after(epoch=...)`. After a resume, what was
+    frozen at the save is frozen.
 
     Args:
         patterns: Shell-style patterns of parameter names, or the names of modules.
@@ -103,6 +105,8 @@ def freeze(*patterns: str) -> TrainerHook:
 
 def unfreeze(*patterns: str) -> TrainerHook:
     """The hook that makes the matching parameters trainable, at the start of an epoch.
+
+    Under a gate that counts steps, it acts right after that update.
 
     Args:
         patterns: Shell-style patterns of parameter names, or the names of modules.

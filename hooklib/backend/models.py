@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -107,6 +108,15 @@ def _has_trainable_parameters(module: Any) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
+def is_causal(model: Any) -> bool:
+    """Such a model of Transformers predicts each label from the tokens before it, and so never the first."""
+    modules = model.modules() if is_module(model) else ()
+    outermost = next((module for module in modules if is_a(module, "PreTrainedModel")), None)
+    if outermost is None or not is_a(outermost, "GenerationMixin"):
+        return False
+    return not getattr(outermost.config, "is_encoder_decoder", False)
+
+
 def modes_of(model: Any) -> dict[str, list[str]] | None:
     """Which parameters are frozen and which modules are in eval mode. A state dict holds neither."""
     if not is_module(model):
@@ -127,3 +137,12 @@ def set_modes(model: Any, saved: Mapping[str, list[str]] | None, *, with_eval: b
     if with_eval and "" not in resting:
         for name, module in named_modules(model).items():
             module.training = name not in resting
+
+
+def depends_on_its_mode(model: Any) -> bool:
+    """Whether the code of any of its layers reads `self.training`."""
+    classes = {base for module in model.modules() for base in type(module).__mro__ if base.__name__ != "Module"}
+    functions = [
+        inspect.unwrap(value) for base in classes for value in vars(base).values() if inspect.isfunction(value)
+    ]
+    return any("training" in function.__code__.co_names for function in functions if inspect.isfunction(function))

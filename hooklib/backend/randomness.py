@@ -19,6 +19,8 @@ def capture(device: Any = None) -> dict[str, Any]:
         state["torch"] = torch.get_rng_state()
         if (kind := getattr(device, "type", "cpu")) != "cpu" and hasattr(getattr(torch, kind, None), "get_rng_state"):
             state[kind] = getattr(torch, kind).get_rng_state(device)
+        if kind == "cuda" and torch.cuda.device_count() > 1:  # the model may be spread over them
+            state["all_gpus"] = torch.cuda.get_rng_state_all()
     return state
 
 
@@ -32,8 +34,11 @@ def restore(state: Mapping[str, Any], device: Any = None) -> None:
 
 
 def restore_on(device: Any, state: Mapping[str, Any]) -> None:
-    """Only the stream of this accelerator, if `state` has one of its kind."""
+    """Only the stream of this accelerator, and of the other GPUs, if `state` has one of its kind."""
     if (kind := getattr(device, "type", "cpu")) in state:
+        cuda = sys.modules["torch"].cuda
+        for index, stream in zip(range(cuda.device_count()), state.get("all_gpus", ()), strict=False):
+            cuda.set_rng_state(stream.cpu(), index)
         getattr(sys.modules["torch"], kind).set_rng_state(state[kind].cpu(), device)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from hooklib.backend.ranks import Ranks
 from hooklib.backend.wrappers import is_a, is_sharded, named_buffers, outside_parameters, sharded_modules, shells
-from hooklib.core.errors import warn
+from hooklib.core.errors import RefusedError
 
 
 class Replicas:
@@ -19,7 +19,6 @@ class Replicas:
         self.sharded = sharded_modules(model)
         self._parameters = list(model.parameters())
         self._trainable = self._flags()
-        self._has_drifted = False
 
     @contextmanager
     def unsynchronised(self) -> Iterator[None]:
@@ -61,17 +60,16 @@ class Replicas:
                 if key in averaged:
                     sys.modules["torch.distributed"].broadcast(averaged[key], group=self.ddp.process_group, group_src=0)
 
-    def warn_of_drift(self, ranks: Ranks) -> None:
+    def check_for_drift(self, ranks: Ranks) -> None:
         """DDP keeps the gradients equal, and never looks at the weights again."""
-        if not self.ddp or self.ddp._comm_hooks or self.ddp.parameters_to_ignore or self._has_drifted:
+        if not self.ddp or self.ddp._comm_hooks or self.ddp.parameters_to_ignore:
             return
         from hooklib.backend.gradients import total_norm
 
         size = float(total_norm([parameter.detach() for parameter in self._parameters if parameter.requires_grad]))
         largest, negative_smallest = ranks.maximum(size, -size)
-        self._has_drifted = largest + negative_smallest > 1e-6 * largest
-        if self._has_drifted:
-            warn(
+        if largest + negative_smallest > 1e-6 * largest:
+            raise RefusedError(
                 "The ranks' weights have drifted apart. A hook that changes weights or gradients must do the same "
                 "on all ranks: not under rank_zero_only(), nor with each rank's own random numbers."
             )

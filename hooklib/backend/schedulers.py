@@ -9,10 +9,22 @@ from typing import Any
 
 from hooklib.backend.param_groups import write
 from hooklib.backend.wrappers import bare_optimizer, is_a
+from hooklib.core.errors import RefusedError
 
 
 def is_torch_scheduler(value: Any) -> bool:
     return not isinstance(value, type) and hasattr(value, "step") and hasattr(value, "state_dict")
+
+
+def check_length_is_in_epochs(scheduler: Any, max_epochs: int, updates_per_epoch: int | None) -> None:
+    """For one that is about to be stepped by epoch because nobody has said otherwise."""
+    if not is_a(scheduler, "OneCycleLR") or scheduler.total_steps <= max_epochs or updates_per_epoch == 1:
+        return
+    if scheduler.total_steps >= max_epochs * (updates_per_epoch or 1):
+        raise ValueError(
+            f"The OneCycleLR is {scheduler.total_steps} steps long, and would be stepped once in each of "
+            f"{max_epochs} epochs. Pass schedule_unit='step', or 'epoch' if that is meant."
+        )
 
 
 class TorchSchedule:
@@ -75,7 +87,7 @@ class TorchSchedule:
         reached = self._restarted_from
         self._restarted_from = None
         if reached is not None and 1 <= reached < self.scheduler.last_epoch:
-            raise ValueError(
+            raise RefusedError(
                 f"The restart of {type(self.scheduler).__name__} has not held, since the loop steps it with the epoch "
                 "number. Call its step() without an argument, or use a pure schedule."
             )

@@ -147,9 +147,11 @@ def load(model: Any, weights: Mapping[str, Any], strict: bool = True) -> None:
 def sharded_like(target: Any, value: Any) -> Any:
     """`value`, sharded as `target` is."""
     if is_sharded(target) and isinstance(value, Tensor) and not is_sharded(value) and value.shape == target.shape:
-        from torch.distributed.tensor import distribute_tensor
+        from torch.distributed.tensor import DTensor, Replicate
 
-        return distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None).to(target.device)
+        mesh = target.device_mesh
+        whole = DTensor.from_local(value.to(mesh.device_type), mesh, [Replicate()] * mesh.ndim, run_check=False)
+        return whole.redistribute(mesh, target.placements).to(target.device)  # each rank keeps its part, unsent
     return value
 
 

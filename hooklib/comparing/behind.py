@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from attrs import frozen
@@ -17,7 +18,9 @@ from hooklib.core.transformers.conditions import Condition
 from hooklib.core.transformers.routing import on
 from hooklib.monitors.conditions import Improved
 from hooklib.monitors.monitor import MetricMonitor
+from hooklib.monitors.patience import place_of
 from hooklib.monitors.vocabulary import Direction, Mode
+from hooklib.reporting.logs.epochs import RowNumber
 from hooklib.run.history.history import History
 
 _EXPLANATION = re.compile(r" is behind \d+ earlier runs? at check \d+")  # stored journals have these words
@@ -32,7 +35,9 @@ def behind(
     min_runs: int = 5,
     mode: Mode | None = None,
 ) -> Condition:
-    """Holds when the run's best so far is worse than a quantile of the earlier runs' values at the same check.
+    """Holds when the run's best so far is worse than a quantile of the earlier runs' values at the same place.
+
+    That is the same epoch, or the same step if any of them validates inside its epochs.
 
     Runs that `behind` stopped are left out. Any other that ended earlier counts with its best value from then on.
 
@@ -40,7 +45,7 @@ def behind(
         runs: A list or mapping of anything that `replay` reads. It is read when a run starts, so you can append to it.
         metric: The name of the metric to watch. By default, the validation loss.
         quantile: Counted from the best end, so a smaller one is stricter.
-        grace: It never holds in this first share of the longest run's checks.
+        grace: It never holds in this first share of the longest run.
         min_runs: It never holds with fewer earlier runs.
         mode: "min" or "max", for a metric whose name does not say which is better.
 
@@ -69,15 +74,15 @@ class _Rule:
     grace: float
     min_runs: int
 
-    def bars(self, curves: list[list[float]]) -> list[float]:
-        """The loss to keep up with at each check. The last is for all checks after the end of the longest run."""
+    def bars(self, curves: list[dict[float, float]]) -> tuple[list[float], list[float]]:
+        """The places of all checks, and the loss to keep up with from each on. One more is for after the last."""
         if len(curves) < self.min_runs:
-            return [math.inf]
-        longest = max(map(len, curves))
-        padded = [curve + [min(curve)] * (longest + 1 - len(curve)) for curve in curves]
-        bars = [_quantile(sorted(values), self.quantile) for values in zip(*padded, strict=True)]
-        spared = math.floor(round(self.grace * longest, 9))
-        return [math.inf] * spared + bars[spared:]
+            return [], [math.inf]
+        places = sorted({place for curve in curves for place in curve})
+        spread = [_spread(curve, places) for curve in curves]
+        bars = [_quantile(sorted(values), self.quantile) for values in zip(*spread, strict=True)]
+        spared = bisect.bisect_right(places, round(self.grace * places[-1], 9))
+        return places, [math.inf] * spared + bars[spared:]
 
 
 @frozen(eq=False, repr=False)
@@ -99,6 +104,9 @@ class Behind(Improved):
     always_explains = True
     _earlier: list[tuple[NamedRun, History]] | None
     _bars: list[float]
+    _places: list[float] | None = None  # by default, the numbers of the checks
+    _unit = "check"
+    _place = 0.0  # of the last check
 
     def __init__(self, monitor: MetricMonitor, source: str, shared: _Shared, rule: _Rule) -> None:
         super().__init__(monitor, source)
@@ -120,6 +128,7 @@ class Behind(Improved):
             return False
         if len(self.monitor.history) == 1:
             self._set_the_bars(event)
+        self._place = self._place_of(event)
         return self._best() > self._bar()
 
     def explain(self) -> str:
@@ -133,17 +142,21 @@ class Behind(Improved):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"bars": list(self._bars), "count": self._count}
+        own = {"bars": list(self._bars), "places": self._places, "unit": self._unit, "count": self._count}
+        return super().state_dict() | own
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._bars = list(state["bars"])
+        self._places = state.get("places")
+        self._unit = state.get("unit", "check")
         self._count = state["count"]
 
     def reset(self) -> None:
         super().reset()
         self._earlier = None
         self._bars = [math.inf]
+        self._places = None
         self._count = 0
 
     def _set_the_bars(self, event: Any) -> None:
@@ -153,21 +166,61 @@ class Behind(Improved):
         curves = []
         for run, history in self._earlier or ():
             with run.blamed():
-                curves.append(Curve.of(history, self.monitor.metric_name, mode).losses())
-        self._bars = self._rule.bars(curves)
+                curves.append(Curve.of(history, self.monitor.metric_name, mode))
+        self._unit = _common_unit(curves, event)
+        self._places, self._bars = self._rule.bars([_by_place(curve, self._unit) for curve in curves])
         self._count = len(curves)
 
     def _better(self) -> Direction:
-        if self.monitor.best_is == "auto":
-            raise ValueError(f"It is not known which way {self.monitor.metric_name} is better. Give behind a mode.")
-        return self.monitor.best_is
+        return "lower" if self.monitor.best_is == "lower" else "higher"
+
+    def _place_of(self, event: Any) -> float:
+        if self._unit == "epoch":
+            return place_of(event)[0] if event.access.batches_per_epoch else float(event.epoch - _is_mid_epoch(event))
+        return float(event.step if self._unit == "step" else len(self.monitor.history))
 
     def _best(self) -> float:
         best = self.monitor.best_value
         return math.inf if best is None else as_loss(best, self._better())
 
     def _bar(self) -> float:
-        return self._bars[min(len(self.monitor.history), len(self._bars)) - 1]
+        places: Sequence[float] = range(1, len(self._bars)) if self._places is None else self._places
+        if not places or self._place > places[-1]:
+            return self._bars[-1]
+        reached = bisect.bisect_right(places, self._place)
+        return self._bars[reached - 1] if reached else math.inf
+
+
+def _common_unit(curves: list[Curve], event: Any) -> str:
+    """Runs with other batch sizes are matched by epoch. Without any counter to go by, checks are counted."""
+    epochs = [[row["epoch"] for row in curve.rows] for curve in curves]
+    has_finer_checks = any(len(set(numbers)) < len(numbers) for numbers in epochs)
+    lacks_epochs = any(isinstance(numbers[0], RowNumber) for numbers in [*epochs, [event.epoch]])
+    has_steps = all(curve.rows[-1].get("step") and all("step" in row for row in curve.rows) for curve in curves)
+    if has_steps and (event.step or not event.epoch) and (has_finer_checks or lacks_epochs or _is_mid_epoch(event)):
+        return "step"
+    return "check" if has_finer_checks or event.identity is None else "epoch"
+
+
+def _is_mid_epoch(event: Any) -> bool:
+    return getattr(event, "mid_epoch", False)
+
+
+def _by_place(curve: Curve, unit: str) -> dict[float, float]:
+    places = range(1, len(curve.rows) + 1) if unit == "check" else [row[unit] for row in curve.rows]
+    return dict(zip(map(float, places), curve.losses(), strict=True))
+
+
+def _spread(curve: dict[float, float], places: list[float]) -> list[float]:
+    """Its latest value at each of the `places`, and after them. Once it has ended, its best."""
+    end = max(curve)
+    best = min(curve.values())
+    latest = math.inf
+    values = []
+    for place in places:
+        latest = curve.get(place, latest)
+        values.append(latest if place <= end else best)
+    return [*values, best]
 
 
 def _was_stopped_for_lagging(history: History) -> bool:

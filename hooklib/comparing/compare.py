@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from hooklib.comparing.drawing import draw_curves
-from hooklib.comparing.runs import Curve, Runs, at_least_one, note_on_metrics
+from hooklib.comparing.runs import Curve, Runs, at_least_one, check_is_one_metric
 from hooklib.comparing.table import Table
 from hooklib.monitors.vocabulary import Mode
 from hooklib.reporting.progress import with_progress
@@ -18,7 +18,7 @@ def compare(runs: Runs, metric: str | None = None, *, mode: Mode | None = None) 
 
     Args:
         runs: A mapping from names to anything that `replay` reads, or a list of such sources.
-        metric: The metric's name. By default, each run's is found as a monitor finds it.
+        metric: The metric's name. By default, the validation loss.
         mode: "min" or "max", for a metric whose name does not say which is better.
 
     >>> compare({"small": {"val_loss": [0.9, 0.5, 0.6]}, "large": {"Validation Loss": [0.7, 0.4]}})
@@ -36,8 +36,8 @@ def compare(runs: Runs, metric: str | None = None, *, mode: Mode | None = None) 
         last = curve.rows[-1][curve.metric]
         rows.append({"run": run.name, **_best(curve), "last": last, "stop_reason": history.stop_reason})
         curves.append((run.name, curve))
-    notes = note_on_metrics([curve.metric for _, curve in curves])
-    return Table(rows, notes, functools.partial(draw_curves, curves))
+    check_is_one_metric({name: curve.metric for name, curve in curves})
+    return Table(rows, [], functools.partial(draw_curves, curves))
 
 
 def _best(curve: Curve) -> dict[str, Any]:

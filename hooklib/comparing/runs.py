@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from attrs import frozen
 
-from hooklib.core.errors import MetricNotFoundError
+from hooklib.core import checks
+from hooklib.core.errors import MetricNotFoundError, RefusedError
 from hooklib.core.metric_names import read
 from hooklib.monitors.vocabulary import Direction
 from hooklib.run.history.history import History, Row, judged, recorded
 
+_MOST_RUNS = 100_000
 Runs = Mapping[Any, Any] | Iterable[Any]
 
 
@@ -29,7 +31,7 @@ class NamedRun(NamedTuple):
         try:
             yield
         except Exception as error:
-            if isinstance(error, OSError) or type(error) in (ValueError, TypeError, MetricNotFoundError):
+            if isinstance(error, OSError) or type(error) in (ValueError, TypeError, RefusedError, MetricNotFoundError):
                 renamed = type(error)(f"{subject}: {error}")
                 renamed.__notes__ = getattr(error, "__notes__", [])
                 raise renamed from error
@@ -80,7 +82,7 @@ def named(runs: Runs) -> list[NamedRun]:
         return [NamedRun(name, source) for name, source in runs.items()]
     return [
         NamedRun(os.fspath(source) if isinstance(source, str | os.PathLike) else f"run {number}", source)
-        for number, source in enumerate(runs, start=1)
+        for number, source in enumerate(checks.listed("The iterator of runs", runs, _MOST_RUNS), start=1)
     ]
 
 
@@ -91,9 +93,13 @@ def at_least_one(subject: str, runs: Runs) -> list[NamedRun]:
     raise ValueError(f"{subject} was given no runs. Give at least one history or log.")
 
 
-def note_on_metrics(metrics: Collection[str]) -> list[str]:
-    """A note, if these are not all names for one metric."""
-    spellings = {read(name).meaning: name for name in metrics}
-    if len(spellings) < 2:
-        return []
-    return [f"The runs are judged by different metrics: {', '.join(spellings.values())}. Name one that they all have."]
+def check_is_one_metric(metrics: Mapping[Any, str]) -> None:
+    """`metrics` has, by run, the column that it is judged by."""
+    first_runs: dict[Any, str] = {}
+    for run, name in metrics.items():
+        first_runs.setdefault(read(name).meaning, f"{name} in {run!r}")
+    if len(first_runs) > 1:
+        raise ValueError(
+            f"The runs would be judged by different metrics: {', '.join(first_runs.values())}. "
+            "Name one that they all have."
+        )

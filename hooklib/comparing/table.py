@@ -9,6 +9,7 @@ from attrs import field, frozen
 
 from hooklib.core.errors import require
 from hooklib.core.text import html
+from hooklib.core.text.reprs import printable
 from hooklib.reporting import plots
 from hooklib.reporting.views import number
 
@@ -68,4 +69,4 @@ class Table:
 def _cell(name: str, value: Any) -> str:
     if name in _SHARES:
         return f"{value:.1%}"
-    return " ".join(str(value).splitlines()) if name in _TEXT and value is not None else number(value)
+    return printable(" ".join(str(value).splitlines())) if name in _TEXT and value is not None else number(value)

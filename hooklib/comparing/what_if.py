@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from hooklib.comparing.drawing import draw_regrets
-from hooklib.comparing.runs import Curve, Runs, as_loss, at_least_one, note_on_metrics
+from hooklib.comparing.runs import Curve, Runs, as_loss, at_least_one, check_is_one_metric
 from hooklib.comparing.table import Table
 from hooklib.comparing.trials import Candidates
 from hooklib.core.hooks.hook import HookLike, as_hooks
@@ -35,7 +35,7 @@ def what_if(
     Args:
         candidates: A mapping from names to a hook or a list of hooks. Copies of them run.
         runs: A mapping from names to anything that `replay` reads, or a list of such sources.
-        metric: The metric that regret is read from. By default, each run's is found as a monitor finds it.
+        metric: The metric that regret is read from. By default, the validation loss.
         mode: "min" or "max", for a metric whose name does not say which is better.
 
     >>> runs = [{"val_loss": [1.0, 0.6, 0.7, 0.5, 0.6]}, {"val_loss": [1.0, 0.5, 0.6, 0.7, 0.8]}]
@@ -53,17 +53,18 @@ def what_if(
     trying = Candidates({name: as_hooks(hooks) for name, hooks in candidates.items()})
     outcomes: dict[Any, list[_Outcome]] = {name: [] for name in candidates}
     notes: dict[Any, str] = {}
-    metrics = []
+    metrics = {}
     for run in with_progress(given, len(given), "what_if", "run"):
         with run.blamed():
             history, is_own = recorded(run.source)
             record = _Record(history, Curve.of(history, metric, mode))
             trials = trying.try_on(history, is_own)
-        metrics.append(record.metric)
+        metrics[run.name] = record.metric
         for name, trial in trials.items():
             outcomes[name].append(record.if_ended_after(trial.rows))
             if trial.notes:
                 notes.setdefault(name, f"{name}, on {run.name}: {' '.join(trial.notes)}")
+    check_is_one_metric(metrics)
     rows = [
         {
             "candidate": name,
@@ -73,7 +74,7 @@ def what_if(
         }
         for name, results in outcomes.items()
     ]
-    return Table(rows, [*note_on_metrics(metrics), *notes.values()], functools.partial(draw_regrets, rows))
+    return Table(rows, list(notes.values()), functools.partial(draw_regrets, rows))
 
 
 class _Record:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import re
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sized
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from hooklib.core.errors import suggest
+
+T = TypeVar("T")
+MAX_DEPTH = 100
 
 
 def is_number(value: object) -> bool:
@@ -57,6 +61,21 @@ def local_path(name: str, value: str | os.PathLike[str]) -> Path:
 def function(name: str, value: Any) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function, not {value!r}.")
+
+
+def depth(subject: str, value: int, remedy: str) -> None:
+    if value > MAX_DEPTH:
+        raise ValueError(f"{subject} is nested more than {MAX_DEPTH} deep. {remedy}")
+
+
+def listed(subject: str, values: Iterable[T], most: int) -> list[T]:
+    """`values` as a list. Those without a length may never end, so only the `most` are taken."""
+    if isinstance(values, Sized):
+        return list(values)
+    taken = list(itertools.islice(values, most + 1))
+    if len(taken) > most:
+        raise ValueError(f"{subject} has not ended after {most:,} items. If it does end, make a list of it.")
+    return taken
 
 
 def valid(check: Callable[..., object], *limits: object) -> Callable[[Any, Any, Any], None]:

@@ -17,7 +17,11 @@ class HooklibWarning(UserWarning):
     """The category of all of hooklib's warnings."""
 
 
-class MetricNotFoundError(ValueError, KeyError):
+class RefusedError(ValueError):
+    """The run would go on to a wrong result. If it has a folder, it saves before this reaches the user."""
+
+
+class MetricNotFoundError(RefusedError, KeyError):
     """A metric was asked for that is not reported."""
 
     __str__ = ValueError.__str__
@@ -33,10 +37,6 @@ class CheckpointError(OSError, ValueError):
 
 class NoBatchesError(ValueError):
     """The data is empty."""
-
-
-class UnknownWeightsError(ValueError):
-    """Nobody can know whether a value scored the live weights or their average."""
 
 
 def warn(message: str) -> None:

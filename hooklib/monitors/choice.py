@@ -4,8 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from hooklib.core.metric_names import VALIDATION_PREFIXES, in_split, is_validation, look_up, names_another_split, read
+from hooklib.core.errors import RefusedError
+from hooklib.core.metric_names import (
+    VALIDATION_PREFIXES,
+    in_split,
+    is_validation,
+    look_up,
+    names_another_split,
+    read,
+    squeeze,
+)
 from hooklib.monitors.vocabulary import direction_of, is_loss, measures_the_model
+
+_HELD_OUT = {"holdout", "heldout", "oof", "cv", "ood", "unseen"}
 
 
 def find_metric(wanted: str | None, names: Collection[str], awaits_validation: bool = False) -> str | None:
@@ -25,12 +36,19 @@ def find_metric(wanted: str | None, names: Collection[str], awaits_validation: b
     return in_split("val", wanted, names) or (None if awaits_validation else in_split("train", wanted, names))
 
 
-def passed_over(chosen: str, names: Collection[str]) -> str | None:
-    """A test metric that a monitor without a name has left aside for a training one."""
-    if read(chosen).split in ("val", "test"):
-        return None
-    tests = [name for name in names if read(name).split == "test" and measures_the_model(name)]
-    return min(tests, key=_rank, default=None)
+def is_held_out(name: str) -> bool:
+    return read(name).split in ("val", "test") or not _HELD_OUT.isdisjoint([*read(name).words, squeeze(name)[:7]])
+
+
+def passed_over(chosen: str, names: Collection[str]) -> list[str]:
+    """The held-out metrics that a monitor without a name would leave aside for a training one."""
+    if is_held_out(chosen):
+        return []
+    return [name for name in names if is_held_out(name) and measures_the_model(name)]
+
+
+def doubtful(subject: str, chosen: str, others: Collection[str]) -> RefusedError:
+    return RefusedError(f"{subject} is given no metric, and could mean {' or '.join([chosen, *others])}. Name one.")
 
 
 def _rank(name: str) -> tuple[int, bool, bool, bool]:

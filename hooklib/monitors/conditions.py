@@ -14,7 +14,7 @@ from hooklib.core.text.reprs import also_takes, given, show_call
 from hooklib.core.transformers.conditions import Condition
 from hooklib.core.transformers.routing import on
 from hooklib.monitors.filters import Filter
-from hooklib.monitors.monitor import JUDGING_ARGUMENTS, MetricMonitor
+from hooklib.monitors.monitor import JUDGING_ARGUMENTS, MetricMonitor, check_choice
 from hooklib.monitors.patience import Patience
 from hooklib.monitors.vocabulary import BestIs, Mode
 
@@ -29,7 +29,7 @@ class MonitorOptions(TypedDict, total=False):
 
     monitor: Any
     min_delta: float
-    best_is: BestIs
+    best_is: BestIs | None
     filter_fn: Filter
     mode: Mode | None
     relative: bool
@@ -69,6 +69,7 @@ class Improved(Condition):
             return  # which is checked when that measure has run
         try:
             extractor.require_name(event)
+            check_choice(self.monitor, event, settled=len(event.access.history or ()))
         except MetricNotFoundError as error:
             if extractor.wanted is not None or not event.metrics or event.access.is_replay:
                 raise

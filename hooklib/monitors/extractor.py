@@ -6,12 +6,12 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from hooklib.core.errors import MetricNotFoundError, warn
+from hooklib.core.errors import MetricNotFoundError
 from hooklib.core.events import MetricsReported
 from hooklib.core.metric_names import is_validation, read
 from hooklib.core.metrics import ExpectedMetrics, Metrics, not_reported
 from hooklib.core.text.reprs import also_takes, name_of
-from hooklib.monitors.choice import find_metric, passed_over
+from hooklib.monitors.choice import find_metric
 from hooklib.monitors.vocabulary import Direction, direction_of, direction_of_object
 
 METRIC_ARGUMENTS = """
@@ -101,11 +101,6 @@ class MetricExtractor:
         best = self._best_among(names, expected, getattr(getattr(event, "access", None), "loss_fn", None))
         if best and best != self.found and self._gives_way_to(best):
             self.found = best
-            if self.wanted is None and (test := passed_over(best, names)):
-                warn(
-                    f"{self.subject} watches {best}, and not {test}: a test metric never stands in for validation. "
-                    "Name the one that you mean."
-                )
         if self.found:
             owners = [name for name in expected.objects if self.found.endswith(f"_{name}")]
             self._declared = direction_of_object(expected.objects[max(owners, key=len)]) if owners else None

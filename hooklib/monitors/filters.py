@@ -58,7 +58,7 @@ class _MovingAverage:
     decay: float
 
     def __call__(self, values: Sequence[float]) -> float:
-        average, *rest = values[-math.ceil(40 / (1 - self.decay)) :]  # older weights are below 1e-17
+        average, *rest = values
         for value in rest:
             average += (1 - self.decay) * (value - average)
         return average

@@ -26,7 +26,7 @@ from hooklib.schedules import Constant, Schedule
 @define(eq=False, repr=False, slots=False)
 class _OnPlateau(Watcher):
     patience: Patience = field(default=0, on_setattr=takes_effect)
-    best_is: BestIs = field(default="auto", on_setattr=takes_effect)
+    best_is: BestIs | None = field(default=None, on_setattr=takes_effect)
     filter_fn: Filter = field(default=get_last, on_setattr=takes_effect)
 
     def __call__(self, event: TrainingEvent, /) -> TrainingDirective | None:

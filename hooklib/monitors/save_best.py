@@ -40,7 +40,7 @@ class SaveBest(Watcher):
     [(1.0, 'best-000002-epoch2-step0.pt'), (2.0, 'best-000003-epoch4-step0.pt')]
     """
 
-    best_is: BestIs = field(default="auto", on_setattr=takes_effect)
+    best_is: BestIs | None = field(default=None, on_setattr=takes_effect)
     filter_fn: Filter = field(default=get_last, on_setattr=takes_effect)
     weights: Weights | None = field(default=None, kw_only=True, converter=checked)
 
@@ -54,7 +54,7 @@ class SaveBest(Watcher):
         tag: str = "best",
         monitor: Any = None,
         min_delta: float = 1e-8,
-        best_is: BestIs = "auto",
+        best_is: BestIs | None = None,
         filter_fn: Filter = get_last,
         mode: Mode | None = None,
         relative: bool = False,

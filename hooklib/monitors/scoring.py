@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from hooklib.core import checks
-from hooklib.core.errors import UnknownWeightsError
+from hooklib.core.errors import RefusedError
 from hooklib.core.events import TrainingEvent
 
 Weights = Literal["live", "average"]
@@ -30,7 +30,7 @@ def scored_by(hook: Any, event: TrainingEvent) -> Weights:
     name = hook.monitor.extractor.find_name(event)
     seen: Weights | None = access.scored.of(name) if name else "live"
     if seen is None and access.averaged_weights:
-        raise UnknownWeightsError(
+        raise RefusedError(
             f"{hook.base_hook_name} cannot know whether {name} scores the live weights or their average, since the "
             "loop has had both since its last update. Pass it weights='live' or weights='average'."
         )

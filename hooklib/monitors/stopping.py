@@ -97,10 +97,10 @@ class _Keeper(Watcher):
         except CheckpointError:
             raise
         except ValueError as error:
-            warn(
-                f"{self.base_hook_name} cannot restore epoch {self.monitor.best_epoch}: the last weights stay. {error}"
-            )
-            return
+            raise ValueError(
+                f"{self.base_hook_name} cannot restore epoch {self.monitor.best_epoch}, so the model has its last "
+                f"weights. {error} Change the model's structure after the run, or reset the hook when you do."
+            ) from error
         present = {name.replace("_orig_mod.", "") for name in tensors.bare_model(self._of_the_run.model).state_dict()}
         if gone := [name for name in weights if name not in present]:
             warn(f"{self.base_hook_name} has restored the best weights, but for {', '.join(gone[:3])}, now gone.")
@@ -161,7 +161,7 @@ class EarlyStopping(_Keeper):
     """
 
     patience: Patience = field(default=10, on_setattr=takes_effect)
-    best_is: BestIs = field(default="auto", on_setattr=takes_effect)
+    best_is: BestIs | None = field(default=None, on_setattr=takes_effect)
     filter_fn: Filter = field(default=get_last, on_setattr=takes_effect)
     start_from_epoch: int = field(default=1, on_setattr=takes_effect)
     restore_best: bool = field(default=False, kw_only=True)
@@ -183,7 +183,7 @@ class KeepBest(_Keeper):
     'higher'
     """
 
-    best_is: BestIs = field(default="auto", on_setattr=takes_effect)
+    best_is: BestIs | None = field(default=None, on_setattr=takes_effect)
     filter_fn: Filter = field(default=get_last, on_setattr=takes_effect)
     weights: Weights | None = field(default=None, kw_only=True, converter=checked)
 

@@ -99,8 +99,9 @@ def _terms(name: str) -> tuple[str, ...]:
     return tuple(terms)
 
 
-def stated_direction(best_is: BestIs, mode: Mode | None) -> Direction | None:
+def stated_direction(best_is: BestIs | None, mode: Mode | None) -> Direction | None:
     """The direction that these two arguments give, if any."""
+    best_is = "auto" if best_is is None else best_is
     checks.choice("best_is", best_is, ("auto", "higher", "lower"))
     if mode is None:
         return None if best_is == "auto" else best_is

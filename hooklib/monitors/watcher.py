@@ -7,7 +7,6 @@ from typing import Any
 
 from attrs import Attribute, define, field, fields
 
-from hooklib.core.errors import warn
 from hooklib.core.events import MetricsKnown, MetricsReported
 from hooklib.core.hooks.hook import TrainerHook
 from hooklib.core.transformers.routing import on
@@ -26,10 +25,10 @@ def takes_effect(hook: Any, attribute: Attribute[Any], value: Any) -> Any:
     if "_plateau" not in vars(hook) or value == getattr(hook, name):
         return value
     if name in _FIXED:
-        warn(
-            f"Setting {name} has no effect once {hook.base_hook_name} is built. Build a new one with {name}={value!r}."
+        raise AttributeError(
+            f"Setting {name} would have no effect once {hook.base_hook_name} is built. "
+            f"Build a new one with {name}={value!r}."
         )
-        return value
     _plateau_of(hook.parameters | {name: value}, hook.base_hook_name)  # which checks it
     setattr(vars(hook)["_plateau" if name in _COUNTING else "monitor"], name, value)
     hook.parameters[name] = value

@@ -15,7 +15,7 @@ from hooklib.core.errors import require, warn
 from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent
 from hooklib.core.hooks.hook import TrainerHook
 from hooklib.core.text import writing
-from hooklib.core.text.reprs import show_call
+from hooklib.core.text.reprs import printable, show_call
 from hooklib.core.transformers.routing import on
 from hooklib.reporting import trackers, views
 from hooklib.reporting.reporter import Reporter
@@ -126,7 +126,7 @@ class TensorBoardLogger(Reporter):
             self._writer = writers.SummaryWriter(str(self.log_dir), purge_step=self._last + 1)
         self._last = _x_value(event)
         for name in row.keys() - {"step"}:
-            self._writer.add_scalar(name, row[name], self._last)
+            self._writer.add_scalar(printable(name), row[name], self._last)
         self._writer.flush()
 
     @on(RunCompleted)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from hooklib.core.errors import require
 from hooklib.core.metric_names import is_bookkeeping, is_validation
 from hooklib.core.metrics import not_reported
+from hooklib.core.text.reprs import printable
 from hooklib.monitors.choice import find_metric
 from hooklib.monitors.vocabulary import direction_of
 from hooklib.reporting.views import Record, columns
@@ -134,5 +135,6 @@ def _chosen(history: Record, metrics: Sequence[str]) -> list[str]:
 
 
 def literal(text: str) -> str:
-    """Text that matplotlib will not read as mathematics."""
-    return text.replace("$", r"\$")
+    """Text that matplotlib will not read as mathematics, nor leave out of a legend for its leading underscore."""
+    escaped = printable(text).replace("$", r"\$")
+    return f"\N{ZERO WIDTH SPACE}{escaped}" if escaped.startswith("_") else escaped

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from hooklib.core import checks
 from hooklib.core.events import BatchCompleted, EpochStarted, ModelReady, RunCompleted, TrainingEvent
 from hooklib.core.text import html
+from hooklib.core.text.reprs import printable
 from hooklib.core.transformers.routing import on
 from hooklib.reporting.reporter import LiveOutput, Reporter, in_notebook
 from hooklib.reporting.views import number
@@ -85,7 +86,7 @@ class ProgressBar(Reporter):
         elif self._unprinted:
             self._print(self._unprinted)
         if event.completion_reason == "stopped" and self._should_write(event):
-            print(f"stopped: {event.access.history.stop_reason}", file=_stream())
+            print(printable(f"stopped: {event.access.history.stop_reason}"), file=_stream())
 
     def _print(self, line: str) -> None:
         print(line, file=_stream(), flush=True)
@@ -187,7 +188,7 @@ def _epoch(event: TrainingEvent) -> str:
 
 
 def _values(values: Mapping[str, float]) -> str:
-    return "  ".join(f"{name} {number(value)}" for name, value in values.items())
+    return "  ".join(f"{printable(name)} {number(value)}" for name, value in values.items())
 
 
 def _line(event: TrainingEvent, values: Mapping[str, float]) -> str:

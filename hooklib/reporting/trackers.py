@@ -36,7 +36,7 @@ class _Wandb:
         if run is None:
             raise ValueError("log_to(wandb.log) has no W&B run to write to. Call wandb.init() before training.")
         self._last = max(step, run.step, self._last + 1)
-        run.log({**row, "step": step}, step=self._last)
+        run.log({**row, "step": step}, step=self._last, commit=True)
 
 
 class _Mlflow:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from hooklib.core.metric_names import is_bookkeeping
 from hooklib.core.text import html
+from hooklib.core.text.reprs import printable
 
 _HEAD = 5
 _TAIL = 10
@@ -46,7 +47,7 @@ def as_text(history: Record) -> str:
     lines = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in table]
     journal = ["..." if decision is None else str(decision) for decision in _shortened(history.decisions)]
     timings = [f"{name}: {calls} calls, {seconds} s" for name, calls, seconds in _timings(history)]
-    return "\n".join([*lines, *journal, *timings, *history.notes])
+    return "\n".join(map(printable, [*lines, *journal, *timings, *history.notes]))
 
 
 def as_html(history: Record) -> str:
@@ -68,7 +69,8 @@ def as_html(history: Record) -> str:
 def _table(history: Record) -> list[list[str]]:
     names = columns(history.rows)
     shown = _shortened(history.rows)
-    return [names, *(["..." if row is None else number(row.get(name)) for name in names] for row in shown)]
+    header = list(map(printable, names))
+    return [header, *(["..." if row is None else number(row.get(name)) for name in names] for row in shown)]
 
 
 def _timings(history: Record) -> list[tuple[str, int, str]]:

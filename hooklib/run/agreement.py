@@ -12,7 +12,6 @@ from hooklib.backend.ranks import Ranks
 from hooklib.core.directives import TrainingDirective
 from hooklib.core.dispatch.calling import Failures, HookDirective, Route, dispatch
 from hooklib.core.dispatch.handler import Handler, Routing, UserGate, held_open
-from hooklib.core.errors import warn
 from hooklib.core.events import EVENTS, TrainingEvent
 from hooklib.run.history.journal import dump_directive, load_directive
 from hooklib.schedules.stored import Unstored
@@ -43,9 +42,10 @@ class Agreement:
         self._common = set.intersection(*({source for source, _ in other} for other in everyone))
         if all(other == local for other in everyone):
             return []
-        for handler in handlers:
-            if handler.routing.changes_weights and handler.source not in self._common:
-                warn(f"{handler.name} changes weights, but not all ranks have it, so they may drift. Give it to all.")
+        changing = [handler for handler in handlers if handler.routing.changes_weights]
+        for names in self._ranks.gather([handler.name for handler in changing if handler.source not in self._common]):
+            if names:
+                raise ValueError(f"{names[0]} changes weights, but not all ranks have it. Give it to all.")
         kinds = {kind for other in everyone for _, listened in other for kind in listened}
         return [_idle("padding", Routing(trigger=tuple(kinds)))]
 

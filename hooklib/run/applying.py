@@ -9,11 +9,10 @@ from hooklib.core import events as e
 from hooklib.core.directives import ACTIONS, TrainingDirective, actions
 from hooklib.core.dispatch.calling import HookDirective, Route, merged
 from hooklib.core.dispatch.table import Routes
-from hooklib.core.errors import warn
 from hooklib.core.events import EVENTS, STEP_EVENTS, RunResumed, TrainingEvent
 from hooklib.core.hooks.state import gate_states, load_gate_states
 from hooklib.core.text.reprs import show_call
-from hooklib.run.host import Host, OwnHost, check_action, only_journals
+from hooklib.run.host import Host, check_action, only_journals
 from hooklib.run.optimizers import Optimizers
 from hooklib.run.state import RunState
 from hooklib.schedules import stored
@@ -30,11 +29,6 @@ def apply(
         state.pending.check(handler.name, directive)
         for action in actions(directive):
             check_action(host, handler.name, action, kind, optimizers)
-        if isinstance(host, OwnHost) and host.has_unseen_replicas and _concerns_rates(directive):
-            warn(
-                f"{handler.name} changes the rate on this rank alone, so the DDP model's replicas may drift apart. "
-                "Leave distributed=False out, and have the other ranks call run.report() with no values."
-            )
     returns = [_where_to(handler.name, directive, state, host) for handler, directive in directives]
     effects = [
         ", ".join(filter(None, both)) for both in zip(returns, _change_rates(directives, optimizers), strict=True)

@@ -6,12 +6,11 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from attrs import evolve
-
 from hooklib.backend.ranks import Ranks, current_ranks
 from hooklib.backend.wrappers import each_optimizer, has_fsdp1, is_a, shells
 from hooklib.core import checks
 from hooklib.core import events as e
+from hooklib.core.directives import actions_on
 from hooklib.core.hooks.hook import HookLike
 from hooklib.core.metrics import ExpectedMetrics
 from hooklib.run.host import NO_FOLDER, without
@@ -20,6 +19,11 @@ from hooklib.run.loop_events import host_of_a_loop
 from hooklib.run.optimizers import Optimizers
 from hooklib.run.run import Run
 from hooklib.run.saving.autosave import checked_interval
+
+_ON_ONE_REPLICA = (
+    "it would change the rate on this rank alone, and the DDP model's replicas would drift apart. "
+    "Leave distributed=False out, and have the other ranks call run.report() with no values"
+)
 
 
 def attach(
@@ -91,7 +95,7 @@ def attach(
     if not distributed and any(
         is_a(shell, "DistributedDataParallel") and shell.process_group.size() > 1 for shell in shells(model)
     ):
-        host = evolve(host, has_unseen_replicas=True)
+        host = without(host, dict.fromkeys(actions_on("rates"), _ON_ONE_REPLICA))
     if clip_norm is not None:
         checks.number("clip_norm", clip_norm, "(0, inf]")
         if why := optimizers.why_updates_are_unseen() or host.lacks.get("gradient_clip_norm"):

@@ -11,10 +11,11 @@ from attrs import frozen
 
 from hooklib.backend import plain, trees
 from hooklib.backend.data import loaders
-from hooklib.backend.data.batches import check_data, join, split, weight_of
+from hooklib.backend.data.batches import are_class_labels, check_data, count_of_labels, join, split, weight_of
 from hooklib.backend.data.feed import Feed, Place, state_of
 from hooklib.backend.data.splitting import Splitter
 from hooklib.backend.data.workers import outliving_signals
+from hooklib.backend.models import is_causal
 from hooklib.core import events as e
 from hooklib.run import landmark
 from hooklib.run.body import Body, Section
@@ -49,6 +50,7 @@ class Batches:
         self._body = body
         self._events = events
         self._signals = signals
+        self._is_causal = is_causal(run.model)
         self._skips = SkipStreak("batches")
         self._batch: Any = None  # in hand
         self._objects: Objects = {}  # what was in the user's state at this epoch's call
@@ -150,7 +152,7 @@ class Batches:
                         continue
                 self._batch = batch
                 body.parts = split(batch)
-                body.weight = weight_of(batch, body.parts[1], None)
+                body.weight = self._weight_of(batch, body.parts[1])
                 body.start_pass()
                 yield batch
                 if not run.is_running or body.section is not Section.PASS:
@@ -189,6 +191,12 @@ class Batches:
         if carries_over is None:  # the run has had one epoch, so the loader is the same if it comes as that one did
             carries_over = loaders.is_stateful(data) or self._as_first_given == _fingerprint(data)
         return place if carries_over else None
+
+    def _weight_of(self, batch: Any, targets: Any) -> Any:
+        """A mapping with a label for each token is for a model that takes the mean over those."""
+        if isinstance(batch, Mapping) and are_class_labels(targets) and targets.ndim > 1:
+            return count_of_labels(targets, self._is_causal).float()
+        return weight_of(batch, targets, None)
 
     def _prepared(self, batch: Any, is_last: bool) -> Any:
         if e.BatchPrepared in self._events.emits:

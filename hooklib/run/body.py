@@ -126,7 +126,12 @@ class Body:
             loss = _as_a_scalar(loss)
             self._loss_type = type(loss)
             self._events.add(LossComputed, BatchCompleted)
-        weight = (self.weight or 1) if weight is None else _checked(weight)
+        if weight is not None:
+            weight = _checked(weight)
+        elif hasattr(self.weight, "to"):
+            weight = self.weight.to(loss.device, non_blocking=True)
+        else:
+            weight = self.weight or 1
         self.gradients.all_are_spent = False
         backward_loss = loss
         if self._wants[LossComputed]:

@@ -1,4 +1,4 @@
-"""Warnings about hooks that keep a run from training, or that never get to run. Each is given once."""
+"""Noticing hooks that keep a run from training as meant."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import math
 from types import SimpleNamespace
 from typing import Any
 
+from hooklib.backend.models import depends_on_its_mode
 from hooklib.backend.wrappers import bare_model, is_module
 from hooklib.core.dispatch.calling import Route
-from hooklib.core.dispatch.handler import Handler
 from hooklib.core.dispatch.table import Routes
-from hooklib.core.errors import warn
+from hooklib.core.errors import RefusedError, warn
 from hooklib.core.events import EpochStarted, ModelReady
+from hooklib.run.host import waits_for_epochs
 from hooklib.run.state import Position, RunState
 
 _LONG_STREAK = 100
@@ -43,10 +44,9 @@ class ModeWatch:
     def __init__(self, model: Any) -> None:
         self.model = bare_model(model) if is_module(model) else SimpleNamespace(training=False)
         self.suspicion: str | None = None
-        self._warned = False
 
     def suspect(self, kind: type, route: Route) -> None:
-        if kind not in (ModelReady, EpochStarted) and not self._warned:  # there it is meant
+        if kind not in (ModelReady, EpochStarted):  # there it is meant
             names = " or ".join(dict.fromkeys(handler.name for handler in route))
             self.suspicion = f"{names} left the model in eval mode at {kind.__name__}"
 
@@ -54,50 +54,36 @@ class ModeWatch:
         """Call this when the model is about to be updated."""
         suspicion = self.suspicion
         self.suspicion = None
-        if suspicion and not any(module.training for module in self.model.modules()):
-            self._warned = True
-            warn(
-                f"{suspicion}, so it now trains without dropout or batch statistics. "
+        if (
+            suspicion
+            and not any(module.training for module in self.model.modules())
+            and depends_on_its_mode(self.model)
+        ):
+            raise RefusedError(
+                f"{suspicion}, so it would train without dropout or batch statistics. "
                 "Pipe that hook through evaluating(), which puts the modes back."
             )
 
 
 class EpochWatch:
-    """Warns of the hooks that wait for epochs, in a run that has none."""
+    """A limit in steps may end a run inside its first epoch. This tells of the hooks that are still waiting."""
 
     def __init__(self, routes: Routes, state: RunState) -> None:
         self._routes = routes
         self._state = state
         self._is_in_doubt = False
-        self._warned: set[tuple[str, ...]] = set()
 
     def expect(self, max_steps: int | None, steps_per_epoch: float | None) -> None:
         """`max_steps` is the run's limit, if it has no other."""
         self._is_in_doubt = max_steps is not None and (steps_per_epoch or math.inf) > max_steps
 
     def warn_if_overdue(self) -> None:
-        if self._is_in_doubt and self._state.position.epoch == 1 and len(self._state.history) >= 2:
-            self._is_in_doubt = False
-            self.warn("no epoch has ended so far")
-
-    def warn(self, why: str) -> None:
-        for handler in self._routes.handlers:
-            if handler.source not in self._warned and (problem := _problem(handler)):
-                self._warned.add(handler.source)
-                warn(f"{' | '.join(handler.source)} {problem[0]}, but {why}. {problem[1]}")
-
-
-def _problem(handler: Handler) -> tuple[str, str] | None:
-    """What the hook does, and the pipe that it needs."""
-    if not handler.routing.is_placed:
-        remedy = "For each row, add | on(MetricsReported). For every n updates, write call_every(n, unit='step')."
-        return "runs at an epoch's end", remedy
-    for gate in handler.every_gate():
-        if pipe := gate.in_place_of_epochs(handler.needs):
-            return "counts epochs", pipe
-    if handler.routing.counts_epochs:
-        return "counts epochs", "Gate a hook with after(step=...) or call_every(n, unit='step') instead."
-    return None
+        if not self._is_in_doubt or self._state.position.epoch != 1 or len(self._state.history) < 2:
+            return
+        self._is_in_doubt = False
+        waiting = [waits_for_epochs(handler, "no epoch has ended so far") for handler in self._routes.handlers]
+        for message in dict.fromkeys(filter(None, waiting)):
+            warn(message)
 
 
 class RepeatedEpoch:

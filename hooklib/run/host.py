@@ -12,6 +12,7 @@ from hooklib.core import events as e
 from hooklib.core.access import StepIdentity, TrainingAccess
 from hooklib.core.directives import ACTIONS, actions_on
 from hooklib.core.dispatch.handler import Handler, Need, Trigger, title
+from hooklib.core.errors import RefusedError
 from hooklib.core.metric_names import is_among
 from hooklib.run.optimizers import Optimizers
 
@@ -22,6 +23,8 @@ NO_FOLDER: Lacks = dict.fromkeys(
     ["save_tags", "save_best", *e.CHECKPOINT_EVENTS], "it has nowhere to save: pass checkpoint_dir=..."
 )
 
+EPOCHS = "epochs"  # among what a loop lacks, if the whole run is one
+ON_AN_ITERATOR = "on an iterator the whole run is one epoch"
 _ALWAYS: tuple[Need, ...] = (
     *(e.ModelReady, e.EpochStarted, *e.CLOSING_EVENTS, e.RunCompleted),
     *e.BY_NAME_ONLY,
@@ -92,7 +95,6 @@ class OwnHost(Host):
     advice: str = ""
     steers_batches: Mapping[str, Trigger] = field(factory=dict)
     only_journals: bool = False  # saves, snapshots and rollbacks
-    has_unseen_replicas: bool = False  # whether the model is in DDP, and the run is this rank's alone
 
     def __attrs_post_init__(self) -> None:
         """Nothing is out of its reach."""
@@ -152,12 +154,31 @@ def admits(host: Host, handler: Handler, optimizers: Optimizers) -> bool:
             f"{' | '.join(handler.source)} can never run: it acts at ModelReady, before the first epoch. "
             "Give it a later trigger, as in hook | on(EpochStarted)."
         )
+    if EPOCHS in host.lacks and (problem := waits_for_epochs(handler, host.lacks[EPOCHS])):
+        raise ValueError(problem)
     for action in handler.routing.decides or ():
         checks.choice(f"An entry of {handler.name}.decides", action, ACTIONS)
         for need in needs:
             if isinstance(need, type):
                 check_action(host, handler.name, action, need, optimizers)
     return True
+
+
+def waits_for_epochs(handler: Handler, but: str) -> str | None:
+    """If the hook does: what it waits for, `but` this, and the pipe that it needs."""
+    hook = " | ".join(handler.source)
+    gates = handler.every_gate()
+    by_steps = "For each row, add | on(MetricsReported). For every n updates, write call_every(n, unit='step')."
+    if not handler.routing.is_placed:
+        return f"{hook} runs at an epoch's end, but {but}. {by_steps}"
+    for gate in gates:
+        if pipe := gate.in_place_of_epochs(handler.needs):
+            return f"{hook} counts epochs, but {but}. {pipe}"
+    if handler.routing.counts_epochs:
+        return f"{hook} counts epochs, but {but}. Gate a hook with after(step=...) or call_every(n, unit='step')."
+    if {*handler.needs} <= {e.EpochStarted, e.EpochCompleted} and any(gate.waits_for_steps for gate in gates):
+        return f"{hook} looks at the step only between epochs, but {but}. Trigger it on(OptimizerStepCompleted)."
+    return None
 
 
 def check_action(host: Host, hook: str, action: str, kind: type[e.TrainingEvent], optimizers: Optimizers) -> None:
@@ -170,7 +191,7 @@ def check_action(host: Host, hook: str, action: str, kind: type[e.TrainingEvent]
     if action == "skip_scheduler_step" and any(rates.per_step for rates in optimizers):
         in_time = ACTIONS["skip_optimizer_step"].events
     if kind in e.EVENTS and kind not in in_time:
-        raise ValueError(
+        raise RefusedError(
             f"{hook} asks for {action} at {kind.__name__}, which is too late to act. "
             f"Trigger it no later than {in_time[-1].__name__}, as in hook | on({in_time[-1].__name__})."
         )
@@ -178,4 +199,4 @@ def check_action(host: Host, hook: str, action: str, kind: type[e.TrainingEvent]
     if why is None and ACTIONS[action].kind == "batches" and not issubclass(kind, host._steers_batches_at(action)):
         why = f"it has no say over the batches at {kind.__name__}"
     if why is not None:
-        raise ValueError(f"{hook} asks for {action}, which {host.name} cannot carry out: {why}.")
+        raise RefusedError(f"{hook} asks for {action}, which {host.name} cannot carry out: {why}.")

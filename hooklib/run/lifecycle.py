@@ -19,6 +19,7 @@ from hooklib.backend.ranks import Ranks
 from hooklib.backend.replicas import Replicas
 from hooklib.backend.wrappers import device_of, is_module
 from hooklib.core.access import TrainingAccess
+from hooklib.core.errors import CheckpointError, RefusedError
 from hooklib.core.events import (
     CompletionReason,
     EpochCompleted,
@@ -82,6 +83,7 @@ class Lifecycle:
         self.ranks = ranks
         self.model = model
         self.state = RunState(ranks)
+        optimizers.keep_a_journal(self.state.note)
         self.position = self.state.position
         self.pending = self.state.pending
         self.history = self.state.history
@@ -313,15 +315,16 @@ class Lifecycle:
         ):
             self._check_weights_that_may_be_kept()
         known = len(self.state.metrics)
-        with self.checkpoints.around_a_row(saves_wait):
-            self.rows.add(values, mid_epoch, validated)
-        if self.wants.measured_names and len(self.state.metrics) > known and self.hooks.metrics_are_known:
-            self.hooks.check_metrics()  # only now are the keys of a measure's mapping known
-        self.hooks.check_metrics_of_latecomers()
+        with self.checkpoints.saving_before_a_refusal():
+            with self.checkpoints.around_a_row(saves_wait):
+                self.rows.add(values, mid_epoch, validated)
+            if self.wants.measured_names and len(self.state.metrics) > known and self.hooks.metrics_are_known:
+                self.hooks.check_metrics()  # only now are the keys of a measure's mapping known
+            self.hooks.check_metrics_of_latecomers()
+            if is_first_full_row:
+                self.check_metrics()
         if mid_epoch:
             self.epoch_watch.warn_if_overdue()
-        if is_first_full_row:
-            self.check_metrics()
 
     def validation(self) -> AbstractContextManager[None]:
         """The scope of a validation whose values are then reported. Call `need_weights` first."""
@@ -405,6 +408,8 @@ class Lifecycle:
         """
         was_running = self.is_running
         try:
+            if was_running and isinstance(error, RefusedError):
+                self._save_before(error)
             self.hooks.close()
             while self._step_hooks:
                 self._step_hooks.pop().remove()
@@ -427,6 +432,12 @@ class Lifecycle:
             self.finish(error=error)
             raise
         self.finish(left_early=left_early)
+
+    def _save_before(self, refusal: RefusedError) -> None:
+        try:
+            self.checkpoints.save_alone()
+        except CheckpointError as failure:
+            refusal.add_note(f"The save before it failed: {failure}")
 
     def _start_with_a_step(self) -> None:
         if not self.sender.has_opened("epoch"):

@@ -7,9 +7,9 @@ from attrs import evolve
 from hooklib.core import events as e
 from hooklib.core.directives import actions_on
 from hooklib.core.dispatch.handler import Need, title
-from hooklib.core.errors import warn
+from hooklib.core.errors import RefusedError, warn
 from hooklib.core.metric_names import is_validation
-from hooklib.run.host import OwnHost, without
+from hooklib.run.host import EPOCHS, Lacks, OwnHost, without
 from hooklib.run.lifecycle import Lifecycle
 
 Kinds = tuple[type[e.TrainingEvent], ...]
@@ -50,6 +50,7 @@ class LoopEvents:
         self.is_checked = False
         self._run = run
         self._host = run.sender.host  # with all that the loop may send
+        self._lacks: Lacks = {}  # of the loop in hand
         self._seen: set[Need] = set()
 
     def add(self, *kinds: type[e.TrainingEvent]) -> None:
@@ -57,16 +58,28 @@ class LoopEvents:
         if not self._seen.issuperset(kinds):
             self._seen.update(kinds)
             if self.is_checked:
-                self._narrow()
+                self._tell_the_run(is_known=True)
+
+    def begin(self, no_epochs: str | None) -> None:
+        """A loop is about to start. `no_epochs` says why the whole of it is one, if it is."""
+        self._lacks = {EPOCHS: no_epochs} if no_epochs else {}
+        self._tell_the_run(self.is_checked)
+        self._admit_all()
+        self.check_steps_are_counted()
 
     def check(self) -> None:
         """The loop has shown what it sends, so a hook that needs more is refused."""
         if not self.is_checked:
-            self._narrow()
-            for handler in self._run.wants.handlers:
-                if handler.name != "padding":
-                    self._run.sender.admits(handler)
+            self._tell_the_run(is_known=True)
+            self._admit_all()
             self.is_checked = True
+
+    def check_steps_are_counted(self) -> None:
+        for handler in () if self._run.access.counts_steps else self._run.wants.handlers:
+            if any(gate.reads_steps for gate in handler.every_gate()):
+                raise RefusedError(
+                    f"A gate of {handler.name} counts steps, but this run sees none. Pass optimizer=, or count epochs."
+                )
 
     def warn_of_idle_hooks(self, was_resumed: bool) -> None:
         run = self._run
@@ -76,14 +89,22 @@ class LoopEvents:
         for handler in run.wants.handlers:
             if not handler.routing.optional and unsent.issuperset(handler.needs):
                 warn(f"{handler.name} never ran: this loop never sent {title(handler.needs[0])}.")
-            elif not run.access.counts_steps and any(gate.reads_steps for gate in handler.every_gate()):
-                warn(f"A gate of {handler.name} counts steps, but this run has seen none. Count epochs instead.")
 
-    def _narrow(self) -> None:
-        if isinstance(self._host, OwnHost):
+    def _admit_all(self) -> None:
+        for handler in self._run.wants.handlers:
+            if handler.name != "padding":
+                self._run.sender.admits(handler)
+
+    def _tell_the_run(self, is_known: bool) -> None:
+        """Once it `is_known` which verbs the loop uses, it lacks the events of the others."""
+        host = self._host
+        if not isinstance(host, OwnHost):
+            return
+        if is_known:
             unseen = [kind for kind in _OF_THE_VERBS if kind not in self._seen and kind not in self.emits]
-            host = evolve(self._host, steers_batches=_steered(self.emits, e.BatchPrepared in self._seen))
-            self._run.sender.use_host(without(host, dict.fromkeys(unseen, _USE_THE_VERBS)))
+            host = evolve(host, steers_batches=_steered(self.emits, e.BatchPrepared in self._seen))
+            host = without(host, dict.fromkeys(unseen, _USE_THE_VERBS))
+        self._run.sender.use_host(without(host, self._lacks))
 
     def _unsent(self, was_resumed: bool) -> set[Need]:
         """What the loop could have sent, and has not."""

@@ -55,6 +55,10 @@ class Optimizers:
     def take_turns(self) -> bool:
         return len(self.by_name) > 1 and not self.are_joint
 
+    def keep_a_journal(self, note: Callable[[str, str], None]) -> None:
+        for rates in self:
+            rates.note = note
+
     def together(self) -> list[Rates]:
         """The first, with those that are part of its update."""
         return list(self) if self.are_joint else list(self)[:1]
@@ -71,6 +75,10 @@ class Optimizers:
         if self._have_stepped and self.counter not in self._have_stepped:
             self.counter = next(rates for rates in self if rates in self._have_stepped)
         self._have_stepped = []
+
+    def _awaits_its_turn(self, rates: Rates) -> bool:
+        """Whether it has never stepped while another has, as LBFGS after Adam."""
+        return self.take_turns and rates.used is None and any(other.used is not None for other in self)
 
     def groups(self) -> list[tuple[str, Group]]:
         """Every group with its id."""
@@ -177,6 +185,8 @@ class Optimizers:
             for scale in part.lr_scales:
                 chosen = [rated[place] for place in param_groups.select(rated_ids, scale.group)]
                 for rates, places_in_it in itertools.groupby(chosen, key=lambda entry: entry[1]):
+                    if scale.group == "all" and self._awaits_its_turn(rates):
+                        continue
                     rates.scale([index for _, _, index in places_in_it], scale.factor, scale.min_lr)
             if part.lr_scales:
                 effects.append(_difference(rated_ids, before, self.real()) or f"lr stays at {before[0]:.4g}")

@@ -13,6 +13,7 @@ from hooklib.core.metrics import Mean
 from hooklib.run.body import Body, Section
 from hooklib.run.course import Course, Item
 from hooklib.run.diagnostics import RepeatedEpoch
+from hooklib.run.host import ON_AN_ITERATOR
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.loop_events import Kinds, LoopEvents
 from hooklib.run.place import Place, ResumeAt
@@ -71,6 +72,7 @@ class OwnLoop:
 
     def epochs(self, n: int) -> Iterator[int]:
         self._run.sender.update_access(max_epochs=n)
+        self._events.begin(no_epochs=None)
         return self._driven("epochs", Course(self._run, self._signals, max_epochs=n), self._epochs)
 
     def steps(self, n: int) -> Iterator[int]:
@@ -78,13 +80,14 @@ class OwnLoop:
         if any(rates.pure and not rates.per_step for rates in run.optimizers):
             raise ValueError("The schedule counts epochs, and run.steps has only one. Pass schedule_unit='step'.")
         self._go_by_steps(n)
-        run.epoch_watch.warn("under run.steps the whole run is one epoch")
+        self._events.begin(no_epochs="under run.steps the whole run is one epoch")
         return self._driven("steps", Course(run, self._signals, max_passes=n), self._steps)
 
     def batches_by_steps(self, data: Any, n: int) -> Iterator[Any]:
         if self._kind == "epochs" and self.body.section is not Section.OUTSIDE:
             raise ValueError("run.batches(data, steps=n) is a loop by itself. Inside run.epochs, leave steps out.")
         self._go_by_steps(n)
+        self._events.begin(no_epochs=ON_AN_ITERATOR if isinstance(data, Iterator) else None)
         course = Course(self._run, self._signals, max_steps=n)
         return self._driven("batches", course, lambda course, resume_at: self._by_steps(course, resume_at, data, n))
 
@@ -288,6 +291,7 @@ class OwnLoop:
             self._events.check()
             if run.history.rows and not run.hooks.metrics_are_known:
                 run.check_metrics()
+            self._events.check_steps_are_counted()
         self._events.warn_of_idle_hooks(self._was_resumed)
 
     @contextmanager

@@ -7,7 +7,7 @@ they must find their own value there, so the cuts are applied only for the lengt
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,41 +21,9 @@ from hooklib.core.errors import warn
 from hooklib.schedules.schedule import RateFunction, as_schedule
 
 _SAVED = ("base", "scheduled", "stretch", "factor", "written")
+_HABIT = 2  # writes of the loop's. One may be a one-off, so until then a cut is still shown in the group.
 _LEFT_BEHIND: WeakKeyDictionary[Any, list[_Rate]] = WeakKeyDictionary()  # by a run with a pure schedule
 _LAST_SEEN: WeakKeyDictionary[Any, list[_Rate]] = WeakKeyDictionary()  # by any run
-
-
-@define
-class LoopWrites:
-    """One write may be a one-off, so a cut is still shown in the group. From the second, the loop finds its own value.
-
-    A write over a cut is in doubt: `lr = 0.1` has replaced the cut, but `lr *= 0.9` has taken it in.
-    """
-
-    count: int = 0
-    over_a_cut: bool = False
-    warned: bool = False
-
-    @property
-    def are_habit(self) -> bool:
-        return self.count >= 2
-
-    def add(self, over_a_cut: bool) -> None:
-        self.count = min(self.count + 1, 2)
-        self.over_a_cut |= over_a_cut
-        if self.are_habit and self.over_a_cut and not self.warned:
-            self.warned = True
-            warn(
-                "The loop wrote group['lr'] while that held a hook's cut. Its value is taken as the uncut rate, so if "
-                "it was computed from the old one, as in lr *= 0.9, the cut is now applied twice. Pass "
-                "attach(..., writes_lr=True), and the loop always finds its own value there. In a hook, return "
-                "set_lr or scale_lr instead."
-            )
-
-    def count_a_scheduler(self, over_a_cut: bool) -> None:
-        """A scheduler has been built, which takes the rate that it finds as its base."""
-        self.count = 2
-        self.add(over_a_cut)
 
 
 @define(eq=False)
@@ -73,6 +41,11 @@ class _Rate:
     @property
     def real(self) -> float:
         return self.scheduled * self.stretch * self.factor
+
+    def take(self, lr: float) -> None:
+        """A value from outside, as the schedule's."""
+        self.scheduled = lr
+        self.written = True
 
 
 class Rates:
@@ -104,7 +77,8 @@ class Rates:
         self._check_can_follow()
         self.has_own_scheduler = has_own_scheduler or (hosted and self.torch is not None)
         self._writes_lr = writes_lr
-        self._loop_writes = LoopWrites()
+        self._loop_writes = 0
+        self.note: Callable[[str, str], None] = lambda who, what: None  # in the journal
         self.t = 0
         self.used: list[float] | None = None  # the rates of the last update
         self._rates: list[_Rate] = []
@@ -121,7 +95,7 @@ class Rates:
 
     @property
     def is_written_by_the_loop(self) -> bool:
-        return self.has_own_scheduler or self._writes_lr or self._loop_writes.are_habit
+        return self.has_own_scheduler or self._writes_lr or self._loop_writes >= _HABIT
 
     def real(self) -> list[float]:
         self.refresh()
@@ -231,8 +205,7 @@ class Rates:
             "used": self.used,
             "groups": [{name: getattr(rate, name) for name in (*_SAVED, "built")} for rate in self._rates],
             "per_step": self.per_step,
-            "loop_writes": self._loop_writes.count,
-            "written_over_a_cut": self._loop_writes.over_a_cut,
+            "loop_writes": self._loop_writes,
             "scheduler": type(self.torch.scheduler).__name__ if self.torch else None,
             "start": self.torch and self.torch.start,
         }
@@ -240,9 +213,9 @@ class Rates:
     def load_state_dict(self, state: Mapping[str, Any], schedule: RateFunction | None, units_done: int) -> None:
         """`schedule` may be another than the saved run's. If it counts another unit, it goes on from `units_done`."""
         self.pure = schedule
-        self._loop_writes = LoopWrites(warned=True)  # loading the optimizer is no write of the loop's
+        self._loop_writes = _HABIT  # so that loading the optimizer is not taken for a write over a cut
         self.refresh()
-        self._loop_writes = LoopWrites(state["loop_writes"], state["written_over_a_cut"], state["loop_writes"] > 1)
+        self._loop_writes = state["loop_writes"]
         self._unanswered = [] if self._writes_lr else list(state["groups"])
         self.t = state["t"]
         self._restarted = state["restarted"]
@@ -290,8 +263,7 @@ class Rates:
             return
         groups = self.optimizer.param_groups
         if not self.has_own_scheduler and self.torch is None and "initial_lr" in groups[0]:
-            self._loop_writes.count_a_scheduler(over_a_cut=any(rate.shown != rate.scheduled for rate in self._rates))
-            self.has_own_scheduler = True
+            self._hand_over_to_a_scheduler()
         self._take_in_writes()
         is_mid_run = bool(self._rates)
         for group in groups[len(self._rates) :]:
@@ -304,9 +276,17 @@ class Rates:
             self._follow(len(self._rates) - 1)
         self._show()
 
+    def _hand_over_to_a_scheduler(self) -> None:
+        """The loop has built one, which took the rates that it found as its base, with any cut in them."""
+        for rate in self._rates:
+            if rate.shown != rate.scheduled:
+                rate.scheduled = rate.shown
+                rate.factor = 1.0
+        self.has_own_scheduler = True
+
     def _take_in_writes(self) -> None:
         awaiting_restart = self._restarted and self.has_own_scheduler and self.torch
-        held_a_cut = []  # for each group that was written
+        written = []
         for group, rate in self._pairs():
             mark = _mark(group["lr"])
             if mark is rate.seen or (type(mark) is tuple and mark == rate.seen):
@@ -314,14 +294,34 @@ class Rates:
             lr = float(group["lr"])
             reloaded = group is not rate.group and lr == _as_stored(group, rate.shown)
             if not awaiting_restart and not reloaded:
-                held_a_cut.append(rate.shown != rate.scheduled and not self._cuts_applied)
-                rate.scheduled = rate.shown = lr
-                rate.written = True
-            self._record(group, rate, lr if awaiting_restart else rate.shown)
-        if held_a_cut:
-            self._loop_writes.add(over_a_cut=any(held_a_cut))
-            if self.torch:
-                self.torch.check_restart_holds()
+                written.append((rate, lr))
+            self._record(group, rate, rate.shown if reloaded and not awaiting_restart else lr)
+        if not written:
+            return
+        if not self.is_written_by_the_loop:
+            self._weigh_first_writes(written)
+        else:
+            for rate, lr in written:
+                rate.take(lr)
+        if self.torch:
+            self.torch.check_restart_holds()
+
+    def _weigh_first_writes(self, written: list[tuple[_Rate, float]]) -> None:
+        """Over a cut, the uncut value shows that the loop keeps a rate of its own. Any other is the real rate."""
+        self._loop_writes += 1
+        overwritten = []
+        for rate, lr in written:
+            if rate.factor == 1 or self._cuts_applied:
+                rate.take(lr)
+            elif math.isclose(lr, rate.scheduled, rel_tol=1e-6):
+                rate.take(lr)
+                self._loop_writes = _HABIT
+            else:
+                overwritten.append(f"{rate.real:.4g} -> {lr:.4g}")
+                rate.factor = rate.factor if self.pure else 1.0  # a schedule goes on from here, with its cuts
+                rate.take(lr / rate.factor / rate.stretch)
+        if overwritten:
+            self.note("the loop", f"lr {overwritten[0]}: group['lr'] was written over a cut")
 
     def _give_own_tensor(self, added: Group) -> None:
         """torch gives a new group the default's very tensor, which by now may hold another group's cut."""

@@ -257,6 +257,10 @@ class RunState:
     def clear_stop(self) -> None:
         self.history.stop_reason = None
 
+    def note(self, who: str, what: str) -> None:
+        """A line in the journal for something that no hook has decided."""
+        self.journal.record(self.position.epoch, self.position.step, who, TrainingDirective(reason=what), "", None)
+
     def adopt_id(self, run_id: str) -> None:
         self.id = run_id
 

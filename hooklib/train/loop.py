@@ -66,7 +66,7 @@ class Loop:
 
     def _after_an_epoch(self) -> None:
         if self.run.replicas and self.run.position.epoch:
-            self.run.replicas.warn_of_drift(self.run.ranks)
+            self.run.replicas.check_for_drift(self.run.ranks)
         self.rows.after_stop()
 
     def _stop_if_the_workers_died(self) -> None:

@@ -13,16 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from hooklib.backend import devices, trees
+from hooklib.backend.data.batches import MASKED, are_class_labels, count_of_labels
+from hooklib.backend.models import is_causal
 from hooklib.backend.plain import has_state_dict
 from hooklib.backend.weights import copy_of
-from hooklib.backend.wrappers import is_a, uses_cuda_graphs
+from hooklib.backend.wrappers import uses_cuda_graphs
 from hooklib.core.hooks import signatures
 
 _NOT_REPORTED = ("loss", "weight", "outputs", "targets")
 # Losses whose result shares its memory with nothing, and so can be kept without a copy. That of `mse_loss` cannot.
 _NEW_SCALARS = (nn.functional.cross_entropy, nn.functional.nll_loss, nn.CrossEntropyLoss, nn.NLLLoss)
 _EXTRA = "_extra_state"
-_MASKED = -100
 Extras = Mapping[str, Any]
 __tracebackhide__ = True
 
@@ -48,7 +49,7 @@ class Objective:
         self.step_fn = step_fn
         self.gives_a_new_scalar = any(known is loss_fn or known is type(loss_fn) for known in _NEW_SCALARS)
         self.modules = SideModules([loss_fn, step_fn, *metric_functions], model, device)
-        self._shifts_labels = _is_causal(model)
+        self._shifts_labels = is_causal(model)
         self.uses_cuda_graphs = uses_cuda_graphs(model, loss_fn, step_fn)
 
     def own_state(self) -> dict[str, Any]:
@@ -77,8 +78,10 @@ class Objective:
             )
         return model(**inputs), None
 
-    def loss(self, outputs: Any, result: Any, batch: Any, targets: Any) -> tuple[Tensor, Extras | None]:
-        """The loss, and the mapping that it came in, if any."""
+    def loss(
+        self, outputs: Any, result: Any, batch: Any, targets: Any, is_weighed: bool
+    ) -> tuple[Tensor, Extras | None]:
+        """The loss, and the mapping that it came in, if any. Only if it `is_weighed` are single labels counted."""
         if self.loss_fn is not None:
             result = self.loss_fn(outputs, batch if targets is None else targets)
         elif self.step_fn is None:
@@ -86,7 +89,7 @@ class Objective:
             if result is None:
                 raise TypeError("The model's output has no loss. Pass loss_fn, or put 'labels' in the batch.")
         if isinstance(result, Tensor) and not result.ndim:
-            return result, self._count_of_labels(targets) if getattr(targets, "ndim", 0) > 1 else None
+            return result, self._count_of_labels(targets) if is_weighed or getattr(targets, "ndim", 0) > 1 else None
         extras = result if isinstance(result, Mapping) else None
         loss = result if extras is None else extras.get("loss")
         if not isinstance(loss, Tensor):
@@ -101,22 +104,14 @@ class Objective:
     def _count_of_labels(self, labels: Any) -> Extras | None:
         """Cross-entropy, ours or a Transformers model's own, is a mean over the labels that are not masked."""
         loss_fn = self.loss_fn
-        if self.step_fn is not None or not isinstance(labels, Tensor) or labels.dtype != torch.long:
+        if self.step_fn is not None or not are_class_labels(labels):
             return None
         if loss_fn is None:
-            return {"weight": (labels[..., int(self._shifts_labels) :] != _MASKED).sum()}
+            return {"weight": count_of_labels(labels, self._shifts_labels)}
         is_a_mean = type(loss_fn) is nn.CrossEntropyLoss and loss_fn.reduction == "mean" and loss_fn.weight is None
         if is_a_mean or loss_fn is nn.functional.cross_entropy:
-            return {"weight": (labels != getattr(loss_fn, "ignore_index", _MASKED)).sum()}
+            return {"weight": count_of_labels(labels, masked=getattr(loss_fn, "ignore_index", MASKED))}
         return None
-
-
-def _is_causal(model: nn.Module) -> bool:
-    """Such a model of Transformers predicts each label from the tokens before it, and so never the first."""
-    outermost = next((module for module in model.modules() if is_a(module, "PreTrainedModel")), None)
-    if outermost is None or not is_a(outermost, "GenerationMixin"):
-        return False
-    return not getattr(outermost.config, "is_encoder_decoder", False)
 
 
 def reported(extras: Extras | None) -> dict[str, Any]:

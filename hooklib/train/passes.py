@@ -70,7 +70,7 @@ class Passes:
         outputs, returned = self._objective.forward(self._model, batch, inputs)
         if self._wants[ForwardCompleted]:
             outputs = self._let_hooks_see(outputs)
-        loss, extras = self._objective.loss(outputs, returned, batch, targets)
+        loss, extras = self._objective.loss(outputs, returned, batch, targets, window.length > 1)
         weight = weight_of(batch, targets, extras)
         divisor = window.divisor(weight, is_last) if window.size or window.weighs_first_batch else None
         backward_loss = loss if divisor is None else loss / divisor
@@ -128,7 +128,7 @@ class Passes:
         with randomness.preserved_randomness(self._sender.access.device), preserved_values([*self._model.buffers()]):
             with self._autocast():
                 outputs, returned = self._objective.forward(self._model, batch, inputs)
-                loss, _ = self._objective.loss(outputs, returned, batch, targets)
+                loss, _ = self._objective.loss(outputs, returned, batch, targets, is_weighed=False)
             (loss * 0).backward()
 
     def _let_hooks_see(self, outputs: Any) -> Any:

@@ -79,7 +79,7 @@ class Scores:
         values = reported(extras)
         arguments = _arguments(outputs, targets, extras) if self._functions else ()
         for name, function in self._functions.items():
-            value = function(*arguments)
+            value = _scored(function, *arguments)
             if not isinstance(value, Tensor):
                 value = as_number(name, value)
             values[name] = value.float().mean() if isinstance(value, Tensor) and value.ndim else value
@@ -93,7 +93,7 @@ class Scores:
             with torch.no_grad():
                 arguments = [_copied(argument) for argument in _arguments(outputs, targets, extras)]
                 for metric in self._objects.values():
-                    metric.update(*arguments)
+                    _scored(metric.update, *arguments)
 
     def take(self, prefix: str) -> dict[str, float]:
         """The values since the last call, over all ranks. Empty if there was no batch."""
@@ -110,7 +110,9 @@ class Scores:
 
     def _on_the_whole(self, kept: list[tuple[Any, Any]], prefix: str) -> dict[str, float]:
         outputs, targets = joined(kept)
-        results = _flattened({name: function(outputs, targets) for name, function in self._of_the_whole.items()})
+        results = _flattened(
+            {name: _scored(function, outputs, targets) for name, function in self._of_the_whole.items()}
+        )
         return {name: as_number(prefix + name, value) for name, value in results.items()}
 
     def names(self, prefix: str) -> list[str]:
@@ -164,6 +166,16 @@ def _arguments(outputs: Any, targets: Any, extras: Extras | None) -> tuple[Any, 
         raise ValueError("metrics need the model's outputs. Have step_fn return {'loss': ..., 'outputs': ...}.")
     plain = type(outputs) in (Tensor, tuple, list, dict)
     return trees.tree_map(_detached, outputs) if plain else outputs, (extras or {}).get("targets", targets)
+
+
+def _scored(metric: Callable[[Any, Any], Any], outputs: Any, targets: Any) -> Any:
+    """A metric that cannot work with a `ModelOutput` gets its logits."""
+    try:
+        return metric(outputs, targets)
+    except (AttributeError, TypeError, ValueError, KeyError):
+        if not isinstance(outputs, Mapping) or not isinstance(outputs.get("logits"), Tensor):
+            raise
+        return metric(_detached(outputs["logits"]), targets)
 
 
 def _copied(argument: Any) -> Any:

@@ -23,6 +23,7 @@ from hooklib.backend.data.workers import outliving_signals
 from hooklib.backend.devices import mover
 from hooklib.backend.models import wake_pretrained_parts
 from hooklib.backend.optimizers import evaluation_weights, is_schedule_free
+from hooklib.backend.schedulers import check_length_is_in_epochs
 from hooklib.backend.wrappers import bare_model, bare_optimizer, each_optimizer, is_a
 from hooklib.core import checks
 from hooklib.core import events as e
@@ -35,7 +36,7 @@ from hooklib.reporting.progress import ProgressBar
 from hooklib.run.course import Course
 from hooklib.run.evaluating import as_in_validation
 from hooklib.run.history.history import History
-from hooklib.run.host import NO_FOLDER, Lacks, OwnHost, without
+from hooklib.run.host import EPOCHS, NO_FOLDER, ON_AN_ITERATOR, Lacks, OwnHost, without
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.optimizers import Optimizers
 from hooklib.run.saving.autosave import checked_interval
@@ -233,7 +234,9 @@ class Trainer:
         check_data("The training data", train)
         run = self._run
         course = Course(run, Signals(run.ranks), max_epochs, max_steps)
-        run.sender.use_host(without(self._host, _NO_VALIDATION) if val is None else self._host)
+        host = without(self._host, _NO_VALIDATION) if val is None else self._host
+        is_one_epoch = max_epochs is None and isinstance(train, Iterator)
+        run.sender.use_host(without(host, {EPOCHS: ON_AN_ITERATOR}) if is_one_epoch else host)
         with self._evaluator.beside(train), course.to_the_end():
             loop = self._assemble(plan, course, train, val, resume)
             lacks_only_its_end = self._left_off.random is not None and not run.position.awaits_the_epochs_end
@@ -329,6 +332,7 @@ class Trainer:
             rows.load_state_dict(self._left_off.rows)
         place = self._left_off.place_in(train, position)
         feed = Feed(train, self._evaluator.splitter, self._device, self._evaluator.move, course.signals.has_come, place)
+        self._check_the_epochs_length(plan, feed.length)
         feed.wake(position.epoch)
         self._step.window.expect(feed.sizes_agree)
         return Loop(run, course, feed, self._step, self._retry, rows, self._scores, self._objective.modules)
@@ -358,7 +362,6 @@ class Trainer:
                 batches_per_epoch=feed.length,
                 training_passes=None if isinstance(feed.original, Iterator) else passes,
             )
-            self._watch_for_epochs(loop, plan)
             with outliving_signals([feed.data, *loop.rows.validation_data]):
                 loop()
                 run.save_last()
@@ -371,12 +374,11 @@ class Trainer:
         finally:
             loop.retry.put_aside()
 
-    def _watch_for_epochs(self, loop: Loop, plan: Plan) -> None:
-        max_steps = plan.max_steps if plan.max_epochs is None else None
-        length = loop.feed.length
-        self._run.epoch_watch.expect(max_steps, length and math.ceil(length / self._accumulate))
-        if plan.max_steps and isinstance(loop.feed.original, Iterator):
-            self._run.epoch_watch.warn("on an iterator the whole run is one epoch")
+    def _check_the_epochs_length(self, plan: Plan, batches: int | None) -> None:
+        steps = batches and math.ceil(batches / self._accumulate)
+        self._run.epoch_watch.expect(plan.max_steps if plan.max_epochs is None else None, steps)
+        for rates in self._run.optimizers if self._unit_unsaid and plan.max_epochs else ():
+            check_length_is_in_epochs(rates.scheduler, plan.max_epochs or 0, batches and batches // self._accumulate)
 
 
 _ARGUMENTS = inspect.signature(Trainer).parameters.keys() - {"hooks", "state", "autosave"}  # users may have these names

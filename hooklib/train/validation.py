@@ -98,7 +98,7 @@ class Evaluator:
         inputs, targets = split(batch)
         with self.precision.autocast():
             outputs, returned = objective.forward(self.model, batch, inputs)
-            return batch, targets, outputs, *objective.loss(outputs, returned, batch, targets)
+            return batch, targets, outputs, *objective.loss(outputs, returned, batch, targets, is_weighed=True)
 
     @contextmanager
     def unmoved(self, data: Any) -> Iterator[None]:

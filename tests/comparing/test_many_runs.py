@@ -38,10 +38,10 @@ def test_compare_takes_runs_of_any_length_and_tool():
     assert table.notes == []
 
 
-def test_runs_that_are_judged_by_different_metrics_get_a_note():
-    table = hl.compare([losses(1, 2), {"val_accuracy": [1, 2]}])
-    assert [row["best"] for row in table] == [1, 2]
-    assert "different metrics: val_loss, val_accuracy" in repr(table)
+def test_runs_that_would_be_judged_by_different_metrics_are_refused():
+    for judge in (hl.compare, lambda runs: hl.what_if({"none": []}, runs)):
+        with pytest.raises(ValueError, match="val_loss in 'run 1', val_accuracy in 'run 2'"):
+            judge([losses(1, 2), {"val_accuracy": [1, 2]}])
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_names_stay_text():
         assert "<b>" not in table._repr_html_()
         axes = table.plot()
         axes.figure.canvas.draw()
-        assert axes.get_legend().get_texts()[0].get_text().startswith("_<b>\\$")
+        assert axes.get_legend().get_texts()[0].get_text().lstrip("\u200b").startswith("_<b>\\$")
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -147,11 +147,11 @@ def test_a_slip_is_an_error_with_the_remedy(hook, remedy):
 
 
 def test_what_can_have_no_effect_is_named_where_it_is_written():
-    with pytest.warns(hl.HooklibWarning, match="always holds"):
+    with pytest.raises(TypeError, match="always hold"):
         hl.when(waiting)
-    with pytest.warns(hl.HooklibWarning, match="no effect on SAM"):
+    with pytest.raises(TypeError, match="no effect on SAM"):
         hl.SAM() | hl.on(hl.EpochStarted)
-    with pytest.warns(hl.HooklibWarning, match="counts steps"):
+    with pytest.raises(ValueError, match="counts steps"):
         list(hl.attach([hl.stop() | hl.after(step=1)]).epochs(3))
 
 
@@ -192,10 +192,9 @@ def test_an_assignment_that_cannot_take_effect_says_so():
     assignments = [
         (hl.EarlyStopping(), "mode", "max"),
         (periodic, "trigger", (hl.EpochStarted,)),
-        (periodic, "interval", 3),
     ]
     for owner, name, value in assignments:
-        with pytest.warns(hl.HooklibWarning, match="no effect|keeps the old value"):
+        with pytest.raises(AttributeError, match="no effect"):
             setattr(owner, name, value)
     with pytest.raises(ValueError, match="at least 0"):
         hl.EarlyStopping().patience = -1
@@ -241,9 +240,26 @@ def sample(event):
     event.model.eval()
 
 
-def test_a_model_that_is_left_in_eval_mode_draws_one_warning():
-    with warns_once(r"sample left the model in eval mode at EpochCompleted.*evaluating\(\)"):
-        trainer(sample).fit(batches(), batches(), max_epochs=4)
+def test_a_model_that_is_left_in_eval_mode_is_saved_and_not_trained_so():
+    fitted = trainer(sample, model=mlp(dropout=0.5), checkpoint_dir="run")
+    with pytest.raises(ValueError, match=r"sample left the model in eval mode at EpochCompleted.*evaluating\(\)"):
+        fitted.fit(batches(), batches(), max_epochs=4)
+    (once := trainer(model=mlp(dropout=0.5))).fit(batches(), batches(), max_epochs=1)
+    same_weights(hl.load_weights("run"), once.model)
+
+
+def test_that_is_no_fault_in_a_model_whose_mode_does_not_matter():
+    assert len(trainer(sample, model=torch.nn.Linear(4, 3)).fit(batches(), max_epochs=3)) == 3
+
+
+def test_a_new_interval_reaches_the_run_that_has_the_hook_and_no_other_hook():
+    every, seen, others = hl.call_every(2), [], []
+    hook = (lambda event: seen.append(event.epoch)) | every
+    fitted = trainer(hook, (lambda event: others.append(event.epoch)) | every)
+    fitted.fit(batches(), max_epochs=2)
+    hook.interval = 3
+    fitted.fit(batches(), max_epochs=6)
+    assert (seen, others) == ([2, 3, 6], [2, 4, 6])
 
 
 def test_but_none_where_that_is_meant_or_harmless():

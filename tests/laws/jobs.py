@@ -16,6 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torchmetrics.classification import MulticlassAUROC
 
 import hooklib as hl
+from hooklib.core.hooks.handlers import handlers
+from hooklib.core.hooks.hook import as_hook
+from hooklib.run.host import waits_for_epochs
 
 UNREPEATABLE = ("seconds", "steps_per_second", "samples_per_second", "peak_memory_mb")
 UPDATES = 14  # of a loop that goes by steps
@@ -28,14 +31,19 @@ def go_on(place="event"):
     return False
 
 
-def Job(seed, tick=go_on, loops=LOOPS, only_watching=False):
+def needs_epochs(hook):
+    return any(waits_for_epochs(handler, "") for handler in handlers(as_hook(hook)))
+
+
+def Job(seed, tick=go_on, loops=LOOPS, only_watching=False, probe=None):
+    """`probe` builds its optimizers, in place of the class that is drawn."""
     draw = Draw(seed)
     draw.choose_a_loop(loops)
-    return (TrainerJob if draw.loop == "Trainer" else OwnLoopJob)(seed, draw, tick, only_watching)
+    return (TrainerJob if draw.loop == "Trainer" else OwnLoopJob)(seed, draw, tick, only_watching, probe)
 
 
 class _Job:
-    def __init__(self, seed, draw, tick, only_watching):
+    def __init__(self, seed, draw, tick, only_watching, probe):
         random.seed(seed)
         self.loop = draw.loop
         self.tick = tick
@@ -46,12 +54,14 @@ class _Job:
         schedule = draw.choice(sorted(SCHEDULES.keys() - ({"pure"} if only_watching else set())))
         self.schedule = "pure" if NEEDS_A_PURE_SCHEDULE & {*self.names} else schedule
         self.tally = Tally(draw.any_time[:-1])
-        self.hooks = [*(HOOKS[name](draw) for name in self.names), self.tally]
+        drawn = [HOOKS[name](draw) for name in self.names]
+        self.hooks = [*(hook for hook in drawn if self.loop != "steps" or not needs_epochs(hook)), self.tally]
         self.hooks.insert(draw.randint(0, len(self.hooks)), hl.Hook(self._hear, "breaker") | hl.on(hl.TrainingEvent))
         self.model = mlp(dropout=draw.choice([0, 0.2]), norm=draw.random() < 0.4)
         build = draw.choice([functools.partial(torch.optim.SGD, momentum=0.9), torch.optim.AdamW])
+        self.gain = draw.choice([1, 1, 2**19]) if only_watching else 1  # under fp16, the scale then settles below 1
         parts = [self.model[:4], self.model[4]] if draw.random() < 0.25 else [self.model]
-        self.optimizers = [build(part.parameters(), lr=0.05) for part in parts]
+        self.optimizers = [(probe or build)(part.parameters(), lr=0.05 / self.gain) for part in parts]
         self.schedulers = [SCHEDULES[self.schedule](optimizer) for optimizer in self.optimizers]
         self.options = {
             "schedule_unit": "step" if self.loop == "steps" else draw.choice(["epoch", "step"]),
@@ -73,6 +83,7 @@ class _Job:
             self.state["teacher"] = torch.nn.Linear(2, 2)
             self.state["teacher"].weight.requires_grad_(False)
             self.hooks.append(self._teach | hl.on(hl.OptimizerStepCompleted))
+        self.loss = cross_entropy if self.gain == 1 else lambda *pair: self.gain * cross_entropy(*pair)
         self.history = None
 
     def _teach(self, event):
@@ -108,8 +119,8 @@ class _Job:
 class TrainerJob(_Job):
     is_in_with = True
 
-    def __init__(self, seed, draw, tick, only_watching):
-        super().__init__(seed, draw, tick, only_watching)
+    def __init__(self, seed, draw, tick, only_watching, probe):
+        super().__init__(seed, draw, tick, only_watching, probe)
         self.accumulate = 1 if only_watching else self.accumulate  # by hand, a last window would be weighted otherwise
         self.metrics = draw.choice([None, [accuracy], {"auroc": MulticlassAUROC(3)}])
         self.val = draw.choice([None, self.train, *[LOADERS[self.kinds[1]](8, self.generator)] * 4])
@@ -127,7 +138,7 @@ class TrainerJob(_Job):
         self.trainer = self.trainer or hl.Trainer(
             self.model,
             self._one_or_all(self.optimizers),
-            cross_entropy,
+            self.loss,
             hooks=[*self.hooks, self._count | hl.on(hl.BatchCompleted)],
             scheduler=self._one_or_all(self.schedulers),
             device="cpu",
@@ -153,8 +164,8 @@ class TrainerJob(_Job):
 
 
 class OwnLoopJob(_Job):
-    def __init__(self, seed, draw, tick, only_watching):
-        super().__init__(seed, draw, tick, only_watching)
+    def __init__(self, seed, draw, tick, only_watching, probe):
+        super().__init__(seed, draw, tick, only_watching, probe)
         self.is_in_with = draw.random() < 0.6
         has_epochs = self.loop in ("plain", "batches")
         places = ["before an update", "after an update", *(["top", "bottom", "bottom"] if has_epochs else [])]
@@ -321,7 +332,7 @@ class Step:
         job = self.job
         dtype = torch.float16 if job.precision == "fp16" else torch.bfloat16
         with torch.autocast("cpu", dtype, enabled=job.precision != "fp32"):
-            loss = cross_entropy(getattr(job, "network", job.model)(inputs), targets)
+            loss = job.loss(getattr(job, "network", job.model)(inputs), targets)
         if job.loop not in ("plain", "Trainer"):
             loss = self.run.loss(loss)
         if loss.requires_grad:

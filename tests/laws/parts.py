@@ -109,7 +109,7 @@ HOOKS = {
     "GradientNoise": lambda d: maybe_gated(d, hl.GradientNoise(0.01)),
     "SkipNonFinite": lambda d: hl.SkipNonFinite(),
     "freeze": lambda d: hl.freeze("0"),
-    "unfreeze": lambda d: hl.unfreeze("0") | hl.after(epoch=d.randint(1, 2)),
+    "unfreeze": lambda d: hl.unfreeze("0") | d.choice([hl.after(epoch=1), hl.after(epoch=2), hl.after(step=3)]),
     "EarlyStopping": lambda d: hl.EarlyStopping(patience=d.randint(2, 6), restore_best=d.random() < 0.5),
     "KeepBest": lambda d: hl.KeepBest(filter_fn=d.choice([hl.get_last, hl.trailing_mean(2), hl.moving_average(0.5)])),
     "ReduceLROnPlateau": lambda d: hl.ReduceLROnPlateau(min_delta=0.02, factor=0.5, cooldown=d.randint(0, 1)),

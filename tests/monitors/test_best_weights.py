@@ -184,7 +184,7 @@ def test_a_pruned_parameter_keeps_its_average_and_a_mean_says_when_one_starts_an
 def test_best_weights_that_no_longer_fit_are_named_and_the_last_stay(change):
     last, seen = recorder(hl.EpochCompleted, read=lambda event: copy.deepcopy(event.model.state_dict()))
     fitted = trainer(scripted([1, 2, 3]), hl.KeepBest(), at_epoch(2, change), last)
-    with pytest.warns(hl.HooklibWarning, match=r"KeepBest cannot restore epoch 1.* 4\.(weight|param)"):
+    with pytest.raises(ValueError, match=r"KeepBest cannot restore epoch 1.* 4\.(weight|param)"):
         fitted.fit(batches(), batches(), max_epochs=3)
     same_weights(fitted.model, seen[-1])
 

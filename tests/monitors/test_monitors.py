@@ -144,7 +144,7 @@ def test_an_objects_direction_beats_its_name_and_yields_to_an_explicit_one():
 
 def test_a_guessed_direction_is_named():
     with pytest.warns(hl.HooklibWarning, match="guesses that higher is better for score"):
-        assert fed(hl.MetricMonitor("score"), [1, 1, nan, 2, 1.5], "score").best_value == 2
+        assert fed(hl.MetricMonitor("score", best_is="auto"), [1, 1, nan, 2, 1.5], "score").best_value == 2
 
 
 def test_prune_quotes_value_and_threshold_and_never_guesses():
@@ -157,10 +157,9 @@ def test_prune_quotes_value_and_threshold_and_never_guesses():
         fired(hl.Prune({5: 1}, "score"), [1, 2], "score")
 
 
-def test_prune_judges_an_epochs_last_value_and_says_when_it_has_none():
-    rows = {"epoch": [1, 1, 2], "val_loss": [9, 0.1, None], "train_loss": [1, 1, 1]}
-    with pytest.warns(hl.HooklibWarning, match="epoch 2, which gave it no val_loss"):
-        assert hl.replay([hl.Prune({1: 0.5, 2: 0.5})], rows).stop_reason is None
+def test_prune_judges_an_epochs_last_value_or_else_the_next():
+    rows = {"epoch": [1, 1, 2, 3, 4], "val_loss": [9, 0.1, None, 0.7, 0.1], "train_loss": [1] * 5}
+    assert hl.replay([hl.Prune({1: 0.5, 2: 0.5})], rows).stop_reason.startswith("val_loss is 0.7 at epoch 3")
 
 
 @pytest.mark.parametrize(

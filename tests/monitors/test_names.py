@@ -92,8 +92,8 @@ def test_which_metric_is_watched(source, wanted, names, meant):
 def test_a_test_metric_never_stands_for_validation(source):
     with pytest.raises(hl.MetricNotFoundError, match="val_loss"):
         watches(source, "val_loss", ["test_loss"], None)
-    with pytest.warns(hl.HooklibWarning, match="watches train_loss, and not test_loss"):
-        assert watches(source, None, ["test_loss", "train_loss"], "train_loss")
+    with pytest.raises(ValueError, match="could mean train_loss or test_loss"):
+        watches(source, None, ["test_loss", "train_loss"], "train_loss")
 
 
 def test_a_clock_alone_is_not_watched():

@@ -329,11 +329,17 @@ def a_hook_that_changes_weights_cannot_be_for_rank_0_alone():
 
 
 @scenario
-def weights_that_a_plain_function_makes_drift_draw_a_warning():
+def a_hook_that_changes_weights_must_be_on_all_ranks():
+    with pytest.raises(ValueError, match="GradientNoise changes weights, but not all ranks"):
+        trainer(*[hl.GradientNoise(0.1)][:RANK]).fit(batches(), max_epochs=1)
+
+
+@scenario
+def weights_that_a_plain_function_makes_drift_end_the_run():
     def shrink(event):
         event.model[0].weight.data.mul_(0.5)
 
-    with pytest.warns(hl.HooklibWarning, match="drifted"):
+    with pytest.raises(ValueError, match="drifted"):
         trainer(shrink | hl.rank_zero_only()).fit(batches(), max_epochs=1)
 
 
@@ -578,11 +584,10 @@ def a_rank_that_waits_in_report_says_what_to_do():
 
 
 @scenario
-def a_cut_on_one_rank_of_a_ddp_model_draws_a_warning():
+def a_cut_on_one_rank_of_a_ddp_model_is_refused():
     model = DistributedDataParallel(mlp())
-    run = hl.attach([hl.scale_lr(0.5)], model=model, optimizer=sgd(model), distributed=False)
-    with run, pytest.warns(hl.HooklibWarning, match="on this rank alone"):
-        run.report(loss=1)
+    with pytest.raises(ValueError, match="on this rank alone"):
+        hl.attach([hl.scale_lr(0.5)], model=model, optimizer=sgd(model), distributed=False)
 
 
 @scenario

@@ -57,6 +57,12 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
+def behaviour(kind, sample, folder):
+    """Without the keys that states have gained since."""
+    seen = samples.behaviour(kind, sample, folder)
+    return {key: value for key, value in seen.items() if not re.search(r"/(direction|when/places|when/unit)", key)}
+
+
 def as_in_the_release(release, name):
     """Exactly, but for the rounding of another processor."""
     seen = BEHAVIOUR[release][name] | (CORRECTED.get(name, {}) if release == "0.1.0" else {})
@@ -69,7 +75,7 @@ def as_in_the_release(release, name):
 @pytest.mark.parametrize(("release", "name"), PICKLES)
 def test_a_pickle_opens_and_behaves_as_it_did(release, name, way):
     sample = COPIES[way](pickle.loads(PICKLES[release, name]))
-    assert samples.behaviour(name.partition("/")[0], sample, "run") == as_in_the_release(release, name)
+    assert behaviour(name.partition("/")[0], sample, "run") == as_in_the_release(release, name)
 
 
 def test_a_pickled_class_or_function_is_todays():
@@ -80,7 +86,7 @@ def test_a_pickled_class_or_function_is_todays():
 @pytest.mark.parametrize("build", samples.KINDS, ids=lambda build: build.__name__)
 def test_the_same_source_builds_what_behaves_as_it_did(build):
     for number, (name, sample) in enumerate(build().items()):
-        seen = samples.behaviour(build.__name__, copy.deepcopy(sample), f"run{number}")
+        seen = behaviour(build.__name__, copy.deepcopy(sample), f"run{number}")
         assert seen == as_in_the_release("0.1.0", f"{build.__name__}/{name}"), name
 
 
@@ -120,7 +126,7 @@ ONLY_IN_OUR_OWN = [
 
 def in_version_3(keys):
     orders = ["/orders/best_saves", "/orders/snapshots", "/orders/rollback"]
-    rates = ["per_step", "loop_writes", "written_over_a_cut", "groups/0/built", "groups/0/written"]
+    rates = ["per_step", "loop_writes", "groups/0/built", "groups/0/written"]
     return sorted(
         {
             *keys,

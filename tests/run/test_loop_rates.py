@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import warnings
 from pathlib import Path
 
 import pytest
@@ -73,16 +72,10 @@ ACTIONS = st.tuples(
 def test_each_real_rate_is_that_of_the_loop_without_hooks_times_the_cuts(actions, cuts, scheduler, says_so, as_tensor):
     plain = own_loop(actions, {}, scheduler, attached=False, as_tensor=as_tensor)
     expected = [rate * 0.5 ** sum(epoch <= index // 2 for epoch in cuts) for index, rate in enumerate(plain)]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        used = own_loop(actions, cuts, scheduler, as_tensor=as_tensor, writes_lr=says_so)
-    warned = [str(one.message) for one in caught if one.category is hl.HooklibWarning]
-    wrote_only_once = sum(what != "nothing" for what, _, _ in actions) < 2
-    if says_so or scheduler or not cuts:
-        assert (used, warned) == (pytest.approx(expected), [])
-    elif used != pytest.approx(expected) and not wrote_only_once:
-        assert len(warned) == 1
-        assert "writes_lr" in warned[0]
+    used = own_loop(actions, cuts, scheduler, as_tensor=as_tensor, writes_lr=says_so)
+    only_multiplies = all(what != "set" for what, _, _ in actions)
+    if says_so or scheduler or not cuts or only_multiplies:
+        assert used == pytest.approx(expected)
 
 
 DECAY = [("multiply", 0.9, "before the report")] * 5
@@ -93,18 +86,38 @@ def test_a_loop_that_has_written_twice_finds_its_own_value():
     assert own_loop([("set", 1.0, "first")] * 4, {2: hl.EpochCompleted})[::2] == [1, 1, 0.5, 0.5]
 
 
-def test_a_cut_before_that_draws_one_warning():
-    with pytest.warns(hl.HooklibWarning, match="writes_lr=True") as caught:
-        own_loop(DECAY, {1: hl.EpochCompleted})
-    assert len(caught) == 1
+def rates_after_a_cut(write):
+    model, used = Slope(), []
+    run = hl.attach([hl.scale_lr(0.5) | hl.once()], optimizer=(optimizer := sgd(model, 1.0)))
+    for epoch in run.epochs(4):
+        write(epoch, optimizer.param_groups[0])
+        used.append(step(model, optimizer))
+        run.report(loss=1)
+    assert run.history["lr"] == pytest.approx(used)
+    return used, [decision.reason for decision in run.history.decisions if decision.hook == "the loop"]
 
 
-def test_so_does_a_scheduler_that_is_built_on_a_cut_rate():
-    run = hl.attach([hl.scale_lr(0.5) | hl.once()], optimizer=(optimizer := sgd(Slope())))
+def test_the_uncut_value_keeps_a_cut_and_shows_that_the_loop_writes_its_rate():
+    def write(epoch, group):
+        group.update({2: {"lr": 1.0}, 3: {"lr": 0.2}}.get(epoch, {}))
+
+    assert rates_after_a_cut(write) == (pytest.approx([1, 0.5, 0.1, 0.1]), [])
+
+
+def test_any_other_value_is_the_real_rate_with_a_line_in_the_journal():
+    def write(epoch, group):
+        group.update({"lr": group["lr"] * 0.1} if epoch == 3 else {})
+
+    used, journal = rates_after_a_cut(write)
+    assert used == pytest.approx([1, 0.5, 0.05, 0.05])
+    assert journal == ["lr 0.5 -> 0.05: group['lr'] was written over a cut"]
+
+
+def test_a_scheduler_that_is_built_on_a_cut_rate_does_not_cut_it_again():
+    run = hl.attach([hl.scale_lr(0.5) | hl.once()], optimizer=(optimizer := sgd(model := Slope(), 1.0)))
     run.report(loss=1)
     torchs.StepLR(optimizer, 1)
-    with pytest.warns(hl.HooklibWarning, match="writes_lr=True"):
-        run.report(loss=1)
+    assert step(model, optimizer) == 0.5
 
 
 def decaying(epochs, folder):

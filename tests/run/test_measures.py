@@ -267,9 +267,9 @@ BY_STEPS = {"max_steps": 8, "validate_every": 2, "validate_unit": "step"}
 
 @pytest.mark.parametrize(("hook", "remedy"), EPOCH_HOOKS)
 @pytest.mark.parametrize(("data", "rows"), [(lambda: itertools.cycle(batches()), 0), (lambda: batches(20), 2)])
-def test_a_run_without_epochs_warns_of_epoch_hooks(hook, remedy, data, rows):
+def test_a_run_without_epochs_refuses_epoch_hooks_and_a_short_one_warns(hook, remedy, data, rows):
     fitted = trainer(hook)
-    with pytest.raises(hl.HooklibWarning, match=remedy):
+    with pytest.raises(hl.HooklibWarning if rows else ValueError, match=remedy):
         fitted.fit(data(), batches(1), **BY_STEPS)
     assert len(fitted.history) == rows
 
@@ -280,13 +280,11 @@ def test_no_warning_if_epochs_end_in_time_or_the_hooks_count_steps():
     assert len(trainer(*hooks, progress=True).fit(itertools.cycle(batches()), batches(1), **BY_STEPS)) == 4
 
 
-def test_a_gate_that_is_due_at_a_step_without_a_row_warns_once():
+def test_a_gate_that_is_due_at_a_step_without_a_row_opens_at_the_next():
     def steps_measured(interval, **options):
         hook = hl.measure(at=lambda event: event.step) | hl.call_every(interval, unit="step")
         return trainer(hook).fit(batches(4), max_epochs=6, **options)["at"]
 
     assert steps_measured(8) == [8, 16, 24]
     assert steps_measured(6, report_every=3) == [6, 12, 18, 24]
-    with pytest.warns(hl.HooklibWarning, match="there was none at step 6") as caught:
-        assert steps_measured(6) == [12, 24]
-    assert len(caught) == 1
+    assert steps_measured(6) == [8, 12, 20, 24]

@@ -123,12 +123,11 @@ def test_setting_lr_sets_the_base_and_clears_the_cuts(make):
 
 def test_a_write_from_outside_counts_as_the_schedules_value_even_if_it_looks_the_same():
     model, used = Slope(), []
-    run = hl.attach([at_epoch(1, hl.scale_lr(0.5))], optimizer=(optimizer := sgd(model, 1.0)))
-    with pytest.warns(hl.HooklibWarning, match="writes_lr"):  # noqa: PT031
-        for epoch in run.epochs(3):
-            optimizer.param_groups[0]["lr"] = 0.5 ** (epoch - 1)
-            used.append(step(model, optimizer))
-    assert used == [1, 0.25, 0.125]
+    run = hl.attach([at_epoch(2, hl.scale_lr(0.5))], optimizer=(optimizer := sgd(model, 1.0)))
+    for epoch in run.epochs(4):
+        optimizer.param_groups[0]["lr"] = 0.5 ** (epoch - 1)
+        used.append(step(model, optimizer))
+    assert used == [1, 0.5, 0.125, 0.0625]
 
 
 def test_param_groups_show_the_real_rate_between_steps():

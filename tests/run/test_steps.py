@@ -106,10 +106,10 @@ def test_without_an_optimizer_each_pass_is_a_step():
     assert run.history["step"] == [*range(1, 9)]
 
 
-def test_what_counts_epochs_is_refused_or_draws_a_warning():
+def test_what_counts_epochs_is_refused():
     with pytest.raises(ValueError, match="schedule_unit='step'"):
         slope_run(scheduler=hl.Cosine(9))[0].steps(9)
-    with pytest.warns(hl.HooklibWarning, match="saving_hook.*run.steps.*unit='step'"):
+    with pytest.raises(ValueError, match="saving_hook.*run.steps.*unit='step'"):
         slope_run(hl.saving_hook | hl.call_every(5), checkpoint_dir="run")[0].steps(9)
 
 

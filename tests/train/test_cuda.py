@@ -1,5 +1,7 @@
 """Run these with `make gpu`. They need only torch and pytest, and download nothing."""
 
+import copy
+import importlib.util
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from kit import accuracy, batches, loader, mlp, same_weights, sgd, trainer
 from torch.nn.functional import cross_entropy
 
 import hooklib as hl
+from hooklib.adapters import Bridge, Host
 
 pytestmark = pytest.mark.cuda
 
@@ -137,3 +140,94 @@ def test_throughput_counts_the_gpus_time_and_peak_memory_its_bytes():
     history = trainer(*hooks, device="cuda").fit(batches(), batches(), max_epochs=3)
     assert history["steps_per_second"][1] < 50
     assert history["peak_memory_mb"][1] > history["peak_memory_mb"][2] + 60
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_attach_under_a_scaler_equals_the_bare_loop(fused):
+    def train(hooks):
+        model, scaler = mlp().cuda(), torch.GradScaler("cuda", init_scale=2.0**24)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+        run = hooks and hl.attach(hooks, model=model, optimizer=optimizer, scaler=scaler)
+        for inputs, targets in batches(20):
+            optimizer.zero_grad()
+            with torch.autocast("cuda", torch.float16):
+                loss = cross_entropy(model(inputs.cuda()), targets.cuda())
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert not run or 0 < run.step < 20
+        return model
+
+    same_weights(train([hl.GradNorm(), hl.EMA()]), train(None), rtol=1e-5, atol=1e-6)
+
+
+def test_a_host_that_maps_its_checkpoint_to_the_gpu_leaves_the_best_weights_on_the_host():
+    def bridge(hook):
+        return Bridge([hook], Host("a host"), model=mlp().cuda())
+
+    (first := bridge(hl.KeepBest())).begin()
+    first.start_epoch(1)
+    first.hold({"loss": 1.0})
+    first.end_epoch()
+    torch.save(first.state_dict(), "state.pt")
+    bridge(hook := hl.KeepBest()).resume(torch.load("state.pt", map_location="cuda"), step=0)
+    assert all(tensor.is_cpu for tensor in hook.state_dict()["weights"].values())
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs Lightning")
+def test_lightning_ends_with_the_best_weights():
+    import lightning
+
+    from hooklib.adapters.lightning import HooksCallback
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp()
+            self.seen = []
+
+        def training_step(self, batch):
+            return cross_entropy(self.net(batch[0]), batch[1])
+
+        def on_train_epoch_end(self):
+            self.seen.append(copy.deepcopy(self.net).cpu())
+            self.log("val_loss", abs(self.current_epoch - 1.0))
+
+        def configure_optimizers(self):
+            return sgd(self)
+
+    options = {"accelerator": "cuda", "devices": 1, "precision": "16-mixed", "logger": False, "max_epochs": 3}
+    lightning.Trainer(callbacks=[HooksCallback([hl.KeepBest()])], **options).fit(module := Module(), loader())
+    same_weights(module.net.cpu(), module.seen[1])
+
+
+@pytest.mark.usefixtures("only_nccl")
+def test_ddp_over_nccl_unfreezes_and_saves():
+    def fit(model, folder):
+        hooks = hl.freeze("0"), hl.unfreeze("0") | hl.after(epoch=1)
+        trainer(*hooks, model=model, device="cuda", checkpoint_dir=folder).fit(batches(), max_epochs=2)
+        return hl.load_weights(folder)
+
+    same_weights(
+        fit(torch.nn.parallel.DistributedDataParallel(mlp().cuda()), "ddp"), fit(mlp(), "plain"), atol=1e-6, rtol=0
+    )
+
+
+def test_a_background_save_pins_no_more_than_it_holds():
+    from hooklib.backend.checkpoints.files import HostBuffers
+
+    weights = torch.rand(2**20 + 1, device="cuda")
+    before = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+    copied = HostBuffers().copy(weights)
+    assert copied.is_pinned()
+    assert copied.equal(weights.cpu())
+    assert torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) == before
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_the_random_streams_of_all_gpus_are_saved():
+    run = hl.attach([], model=mlp().cuda())
+    state = run.state_dict()
+    expected = torch.rand(3, device="cuda:1")
+    run.load_state_dict(state)
+    assert torch.equal(torch.rand(3, device="cuda:1"), expected)

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from kit import batches, mlp, same_weights, sgd, trainer
+from kit import accuracy, batches, mlp, same_weights, sgd, trainer
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from torch.nn.functional import cross_entropy
 
 import hooklib as hl
 
@@ -121,3 +122,48 @@ def test_another_models_optimizer_is_refused_at_its_first_update():
         model(torch.ones(1, 4)).sum().backward()
         with pytest.raises(ValueError, match=r"from model\.parameters"):
             optimizer.step()
+
+
+def test_metrics_get_the_logits_where_they_need_a_tensor():
+    from torchmetrics.classification import MulticlassAccuracy
+    from transformers.modeling_outputs import SequenceClassifierOutput
+
+    class Classifier(torch.nn.Linear):
+        def forward(self, inputs, labels):
+            logits = super().forward(inputs)
+            return SequenceClassifierOutput(loss=cross_entropy(logits, labels), logits=logits)
+
+    metrics = {
+        "of a tensor": accuracy,
+        "of the output": lambda outputs, targets: accuracy(outputs.logits, targets),
+        "object": MulticlassAccuracy(3, average="micro"),
+        "whole": hl.dataset_metric(accuracy),
+    }
+    data = [{"inputs": inputs, "labels": labels} for inputs, labels in batches()]
+    scores = trainer(model=(model := Classifier(4, 3)), loss_fn=None, metrics=metrics).evaluate(data)
+    expected = sum(accuracy(model(**batch).logits, batch["labels"]).item() for batch in data) / len(data)
+    assert [scores[name] for name in metrics] == pytest.approx([expected] * 4)
+
+
+def test_run_loss_weighs_a_batch_of_tokens_by_its_labels():
+    data = [{"labels": torch.tensor([[1, 1, 1]])}, {"labels": torch.tensor([[1, -100, -100]])}]
+    with hl.attach([]) as run:
+        for _ in run.epochs(1):
+            for _ in run.batches(data):
+                run.loss(torch.tensor(4.0 * run.batch))
+    assert run.history["train_loss"] == [5]
+
+
+def test_a_fused_optimizer_under_a_scaler_costs_one_read_an_update(monkeypatch):
+    optimizer = torch.optim.AdamW((model := mlp()).parameters(), fused=True)
+    scaler, reads = torch.GradScaler("cpu"), []
+    run = hl.attach([hl.GradNorm()], model=model, optimizer=optimizer, scaler=scaler)
+    for name in ("item", "__bool__", "__float__"):
+        read = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda tensor, read=read: reads.append(1) or read(tensor))
+    for inputs, targets in batches(5):
+        optimizer.zero_grad()
+        scaler.scale(cross_entropy(model(inputs), targets)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert len(reads) == run.step == 5

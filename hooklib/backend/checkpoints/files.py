@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 import zipfile
 from collections import defaultdict
 from contextlib import suppress
@@ -22,6 +23,8 @@ from hooklib.core.errors import CheckpointError
 from hooklib.core.text import writing
 
 INDEX = "state.pt"  # in the folder of a sharded checkpoint: all but the shards
+_LARGE_BUFFER = 2**20  # bytes
+_ON_ALL_GPUS = 1  # cudaHostRegisterPortable
 
 
 def write(path: Path, state: dict[str, Any], ranks: Ranks, as_a_trial: bool = False) -> None:
@@ -145,6 +148,17 @@ class HostBuffers:
         if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
             return tensor if tensor.is_meta else tensor.to("cpu", copy=True)
         kind = (tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cuda)
-        buffer = spare[kind].pop() if spare[kind] else torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+        buffer = spare[kind].pop() if spare[kind] else _buffer_for(tensor)
         self._buffers[kind].append(buffer)
         return buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+
+
+def _buffer_for(tensor: Tensor) -> Tensor:
+    """torch rounds pinned memory up to a power of two. So a large buffer is ordinary memory, which is then pinned."""
+    is_large = tensor.nbytes >= _LARGE_BUFFER
+    buffer = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda and not is_large)
+    if tensor.is_cuda and is_large:
+        runtime = torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, _ON_ALL_GPUS))
+        weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.data_ptr()).atexit = False
+    return buffer

@@ -12,6 +12,7 @@ from torch import Tensor
 from hooklib.backend import trees
 from hooklib.core.errors import NoBatchesError
 
+MASKED = -100
 _TARGET_KEYS = ("labels", "targets")
 
 
@@ -68,3 +69,12 @@ def weight_of(batch: Any, targets: Any, extras: Mapping[str, Any] | None) -> Any
     if isinstance(targets, Tensor) and (shape := targets.shape):
         return shape[0]
     return size_of(batch)
+
+
+def count_of_labels(labels: Tensor, is_causal: bool = False, masked: int = MASKED) -> Tensor:
+    """Of those that cross-entropy takes its mean over. A causal model never predicts the first."""
+    return ((labels[..., 1:] if is_causal else labels) != masked).sum()
+
+
+def are_class_labels(targets: Any) -> bool:
+    return isinstance(targets, Tensor) and targets.dtype == torch.long and targets.ndim > 0

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from attrs import evolve, field, frozen
 
-from hooklib.core.events import BY_NAME_ONLY, EpochCompleted, Scope, ScopeOpening, TrainingEvent
+from hooklib.core.events import BY_NAME_ONLY, EpochCompleted, OptimizerStepCompleted, Scope, ScopeOpening, TrainingEvent
 
 Trigger = tuple[type[TrainingEvent], ...]
 Role = Scope | Literal["wrap_step"]  # of a hook that gives a context for a scope, or a wrapper for the step
@@ -40,6 +40,7 @@ class Routing:
     rank_zero_only: bool = False
     counts_epochs: bool = False
     rolls_back: bool = False
+    follows_steps: bool = False  # a gate that waits for steps moves it to `OptimizerStepCompleted`
     measures: tuple[str, ...] = ()  # the names of the metrics that it adds
 
     @property
@@ -97,7 +98,9 @@ class Handler:
         return evolve(self, routing=self.routing.implying(*trigger))
 
     def behind(self, gate: Gate) -> Handler:
-        return evolve(self, call=gate.guard(self.call), gates=(*self.gates, gate))
+        moves = gate.waits_for_steps and self.routing.follows_steps
+        handler = self.rerouted(trigger=(OptimizerStepCompleted,)) if moves else self
+        return evolve(handler, call=gate.guard(self.call), gates=(*self.gates, gate))
 
     def every_gate(self) -> list[Gate]:
         """The gates in the order in which an event meets them, with those that users' transformers have made."""
@@ -123,6 +126,7 @@ class Gate:
 
     needs_clock = False
     reads_steps = False
+    waits_for_steps = False  # and so is no use before there have been some
     runs_users_code = False  # and so may be open on one rank and shut on another
 
     def __init__(self) -> None:

@@ -30,6 +30,7 @@ class AnyHook(Head):
     base_hook_name: str
     parameters: dict[str, Any]
     _hook_is_several = False
+    _hook_follows_steps = False
     _hook_role: Role | None = None
     _hook_metric: str | None = None
     _hook_measures: tuple[str, ...] = ()
@@ -125,6 +126,7 @@ def _routing_of(hook: AnyHook) -> Routing:
         changes_weights=changes_weights(hook),
         counts_epochs=hook.counts_epochs is True,
         rolls_back=hook.rolls_back is True,
+        follows_steps=hook._hook_follows_steps,
         measures=hook._hook_measures,
     )
     if not isinstance(hook, Wrapper) or _is_single(hook.wrapped):

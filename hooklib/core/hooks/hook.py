@@ -8,14 +8,15 @@ import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self, TypeAlias
+from weakref import WeakSet
 
 import toolz
 from attrs import evolve
 
+from hooklib.core import checks
 from hooklib.core.directives import TrainingDirective, actions
 from hooklib.core.dispatch.calling import call_as_one
-from hooklib.core.dispatch.handler import Handler, Trigger, UserGate
-from hooklib.core.errors import warn
+from hooklib.core.dispatch.handler import Gate, Handler, Trigger, UserGate
 from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent
 from hooklib.core.hooks import signatures, state
 from hooklib.core.hooks.handlers import (
@@ -43,6 +44,7 @@ from hooklib.core.text import html
 from hooklib.core.text.reprs import name_of, show, show_call
 
 HookLike: TypeAlias = object  # a hook, a callable, a directive, or an object with `@on` methods
+_MOST_HOOKS = 100_000
 _FROM_STAGES = {
     "trigger": "Pipe it through on(...).",
     "base_hook_name": "Pipe it through named(...).",
@@ -58,7 +60,7 @@ class TrainerHook(AnyHook, ABC):
     a loop which cannot obey says so at the start; `()` means that it only watches, and None that it may
     decide anything. A function or method that is annotated `-> None` only watches. `changes_weights` says that
     it edits the weights or the gradients itself, and so must run on all ranks alike. `counts_epochs` has a run
-    without epochs warn of it. With `rolls_back`, its state goes into snapshots, as an average of the weights must.
+    without epochs refuse it. With `rolls_back`, its state goes into snapshots, as an average of the weights must.
 
     Its repr is the call that built it, unless you define `__repr__`. A class can give its hooks a priority,
     as in `class Logger(TrainerHook, priority={MetricsReported: math.inf})`.
@@ -79,6 +81,7 @@ class TrainerHook(AnyHook, ABC):
     base_hook_name: str
     parameters: dict[str, Any]
     _source: str
+    _hook_depth = 0  # of the chains in it
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)  # here, so that a subclass need not call any __init__
@@ -244,6 +247,7 @@ class Piped(Composed, Hook):
 
     def __init__(self, target: TrainerHook, stages: tuple[Stage, ...]) -> None:
         self._target = with_fresh_gates(target)
+        self._copies: WeakSet[Gate] = WeakSet()  # the last gates of the copies that runs have made of it
         self._stages = stages
         before = handlers(self._target)
         self._function = _function_of(self._target) if any(stage.counts_calls for stage in stages) else None
@@ -308,7 +312,9 @@ class Piped(Composed, Hook):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FROM_STAGES and "_stages" in vars(self) and value != getattr(self, name):
-            warn(f"Setting {name} on the pipe {self!r} has no effect on a run. {_FROM_STAGES[name]}")
+            raise AttributeError(
+                f"Setting {name} on the pipe {self!r} would have no effect on a run. {_FROM_STAGES[name]}"
+            )
         is_own = name in vars(self) or hasattr(type(self), name)
         owners = [] if is_own else self._owners_of(name)
         if owners:
@@ -340,6 +346,10 @@ class Chain(Composed, TrainerHook):
 
     def __init__(self, members: Iterable[TrainerHook]) -> None:
         self._members = tuple(members)
+        self._hook_depth = 1 + max(
+            (getattr(member, "_target", member)._hook_depth for member in self._members), default=0
+        )
+        checks.depth("This chain", self._hook_depth, "Give all its hooks to one chain.")
         self._handlers = [handler for member in self._members for handler in handlers(member)]
         self.base_hook_name = "chain"
         self.parameters = toolz.merge(member.parameters for member in self._members)
@@ -467,7 +477,7 @@ def as_hook(value: HookLike) -> TrainerHook:
     return Hook(value) if signatures.wants_event(value) else StaticHook(value)
 
 
-def as_hooks(values: Any) -> list[TrainerHook]:
+def as_hooks(values: Any, depth: int = 0) -> list[TrainerHook]:
     """One hook, or lists and registries of them, as a flat list."""
     if callable(values) or isinstance(values, str | Mapping) or not isinstance(values, Iterable):
         hook = as_hook(values)
@@ -475,7 +485,9 @@ def as_hooks(values: Any) -> list[TrainerHook]:
             if isinstance(part, AnyFunction):
                 Hook(part.wrapped)  # which says why it is none
         return [hook]
-    return [hook for value in values for hook in as_hooks(value)]
+    checks.depth("The list of hooks", depth, "See that it does not contain itself.")
+    listed = checks.listed("The iterator of hooks", values, _MOST_HOOKS)
+    return [hook for value in listed for hook in as_hooks(value, depth + 1)]
 
 
 def _is_no_hook(value: Any) -> bool:
@@ -494,7 +506,10 @@ def _function_of(hook: TrainerHook) -> Callable[..., Any] | None:
 def with_fresh_gates(hook: TrainerHook) -> TrainerHook:
     """The same pipe around the same objects, with gates of its own that start from nothing."""
     if isinstance(hook, Piped):
-        return piped(hook._target, hook._stages)
+        copied = piped(hook._target, hook._stages)
+        copied._copies = hook._copies
+        hook._copies.update(handler.gates[-1] for handler in handlers(copied) if handler.gated and handler.gates)
+        return copied
     if isinstance(hook, Chain):
         return Chain(map(with_fresh_gates, hook._members))
     if isinstance(hook, Methods):

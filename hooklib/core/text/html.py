@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from html import escape
 from itertools import repeat
 
-from hooklib.core.text.reprs import show
+from hooklib.core.text.reprs import printable, show
 
 _LINE = "1px solid rgba(128,128,128,.45)"
 _CELL = f"padding:3px 10px;border-bottom:{_LINE};background:transparent;color:inherit"
@@ -17,13 +17,13 @@ class Markup(str):
 
 
 def _safe(content: object) -> str:
-    return content if isinstance(content, Markup) else escape(str(content))
+    return content if isinstance(content, Markup) else escape(printable(str(content), but="\n"))
 
 
 def pill(text: str, strong: bool = False) -> Markup:
     tint = "rgba(66,133,244,.2)" if strong else "rgba(128,128,128,.14)"
     style = f"display:inline-block;margin:2px 0;padding:2px 8px;border:{_LINE};border-radius:6px"
-    return Markup(f'<span style="{style};background:{tint};font-family:monospace">{escape(text)}</span>')
+    return Markup(f'<span style="{style};background:{tint};font-family:monospace">{_safe(text)}</span>')
 
 
 def note(content: object) -> Markup:
@@ -47,7 +47,7 @@ def stack(title: str, blocks: Iterable[str]) -> Markup:
 
 def progress(done: int, total: int | None, text: str, details: str) -> Markup:
     bar = f'<progress value="{done}" max="{total}" style="width:16em;margin-right:1em"></progress>' if total else ""
-    return Markup(f"<div>{bar}{escape(text)}{note(joined(details.split('  '), ' | '))}</div>")
+    return Markup(f"<div>{bar}{_safe(text)}{note(joined(details.split('  '), ' | '))}</div>")
 
 
 def table(header: Iterable[object], rows: Iterable[Iterable[object]], align: str | list[str] = "left") -> Markup:

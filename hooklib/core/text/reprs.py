@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import textwrap
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 
 
 def name_of(value: Any) -> str:
@@ -35,6 +37,11 @@ def show_call(name: str, /, *args: Any, **kwargs: Any) -> str:
     """`name(*args, **kwargs)` as text."""
     words = [*map(show, args), *(f"{key}={show(value)}" for key, value in kwargs.items())]
     return f"{name}({', '.join(words)})"
+
+
+def printable(text: str, but: str = "") -> str:
+    """With escapes for what a terminal would obey or no file can hold, `but` for these characters."""
+    return _UNPRINTABLE.sub(lambda match: match[0] if match[0] in but else ascii(match[0])[1:-1], text)
 
 
 def given(**kwargs: Any) -> dict[str, Any]:

@@ -13,12 +13,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+from hooklib.core.text.reprs import printable
+
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")  # a spreadsheet would run a cell that starts like this
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EPERM, errno.EACCES)
 
 
 def as_text_cell(name: str) -> str:
-    return f"'{name}" if _FORMULA.match(name) else name
+    return printable(f"'{name}" if _FORMULA.match(name) else name, but="\t\r\n")
 
 
 def from_text_cell(cell: str) -> str:
@@ -38,7 +40,7 @@ def replace_file(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        with open(temporary, "w", encoding="utf-8", newline="") as file:
+        with open(temporary, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
             file.write(text)
             flush(file)
         put_in_place(temporary, path)

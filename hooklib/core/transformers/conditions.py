@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, overload
 
-from hooklib.core.errors import warn
+from hooklib.core import checks
 from hooklib.core.events import MetricsReported, TrainingEvent
 from hooklib.core.hooks import signatures
 from hooklib.core.hooks.hook import TrainerHook, Transformer
@@ -87,12 +87,15 @@ class Combined(Condition):
     """Several conditions or predicates. Each sees every event, whatever the others say."""
 
     symbol = ""  # the operator that made it, if one did
+    depth = 1
 
     def __init__(self, combine: Callable[[Iterable[bool]], bool], parts: Iterable[Predicate], symbol: str = "") -> None:
         self.combine = combine
         self.symbol = symbol
         self.name = symbol or f"{combine.__name__}_of"
         self.parts = list(map(own_copy, parts))
+        self.depth = 1 + max((part.depth for part in self.parts if isinstance(part, Combined)), default=0)
+        checks.depth("This condition", self.depth, "Give all its parts to one any_of or all_of.")
         if not self.parts:
             raise ValueError(f"{self.name} needs at least one condition.")
         for part in self.parts:
@@ -178,7 +181,9 @@ def check_predicate(subject: str, condition: Any) -> None:
         raise TypeError(f"{subject} needs a condition. Call it first: {condition.__name__}('val_loss').")
     signatures.expect(condition, 1, subject, "of the event")
     if inspect.iscoroutinefunction(condition) or inspect.isgeneratorfunction(condition):
-        warn(f"{name_of(condition)} is never run, so in {subject} it always holds. Make it a plain function.")
+        raise TypeError(
+            f"{name_of(condition)} is never run, so in {subject} it would always hold. Make it a plain function."
+        )
 
 
 def all_of(*conditions: Predicate) -> Condition:

@@ -134,6 +134,7 @@ class _Window(Gate):
         self._name = name
         self._limits = limits
         self.reads_steps = "step" in limits
+        self.waits_for_steps = self.reads_steps and name == "after"
 
     def opens(self, event: Any) -> bool:
         if not isinstance(event, TrainingEvent):

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
-from weakref import WeakSet
 
 from attrs import asdict, evolve, frozen
 
 from hooklib.core import checks
 from hooklib.core import events as e
 from hooklib.core.dispatch.handler import Gate, Handler, opening_of
-from hooklib.core.errors import warn
 from hooklib.core.hooks.handlers import handlers
 from hooklib.core.hooks.hook import Piped
 from hooklib.core.hooks.pipe import Stage
 from hooklib.core.hooks.state import Memory
+from hooklib.core.metric_names import is_validation
 from hooklib.core.text.reprs import also_takes, given
 from hooklib.core.transformers.gates import Counting
 
@@ -47,7 +47,7 @@ _ARGUMENTS = """
         and calls outside a run.
     final: Whether an epoch hook is also called in the epoch in which a hook stops the run.
 """
-_GATES: WeakSet[_Periodic] = WeakSet()
+_COLUMNS = {"epoch": "epoch", "optimizer_step": "step"}  # the counters that a row has
 __tracebackhide__ = True
 
 
@@ -92,6 +92,7 @@ class _Period:
 def call_every(interval: float, start: float = 0, *, unit: Unit | None = None, final: bool = True) -> Counting:
     """Call the hook when the count `n` has `n >= start` and `(n - start) % interval == 0`.
 
+    If its event does not come at such a count, as a row may not, it is called at the next one that does.
     It also decorates a function of any signature, whose calls it counts. While it is shut, that gives None.
 
     >>> log = call_every(2)(print)
@@ -149,32 +150,22 @@ class CallEvery(Piped):
     def _change(self, **changes: Any) -> None:
         period = _Period(**asdict(self._period()) | changes)
         self._stages = (*self._stages[:-1], period.stage())
-        gates = [
-            gate
-            for handler in handlers(self)
-            for gate in handler.gates[-1:]
-            if handler.gated and isinstance(gate, _Periodic)
-        ]
-        earlier = gates[0].period if gates else period
-        for gate in gates:
-            gate.period = period
-        if earlier != period and any(gate.period is earlier for gate in _GATES):
-            warn(f"A run that has {self.base_hook_name} already keeps the old value. There, register the hook anew.")
+        own = [handler.gates[-1] for handler in handlers(self) if handler.gated and handler.gates]
+        for gate in [*own, *self._copies]:
+            if isinstance(gate, _Periodic):
+                gate.period = period
 
 
 class _Periodic(Gate):
     def __init__(self, period: _Period) -> None:
         super().__init__()
         self.period = period
-        self.reads_steps = period.unit == "step"
+        self.reads_steps = self.waits_for_steps = period.unit == "step"
         self._memory = self.state["call_every"] = Memory()
-        _GATES.add(self)
 
 
 class _Counter(_Periodic):
-    """Opens at most once for each value of its counter."""
-
-    _has_warned = False
+    """Opens at most once for each value of its counter. A count that has no such event is served by the next."""
 
     def opens(self, event: Any) -> bool:
         period = self.period
@@ -190,11 +181,9 @@ class _Counter(_Periodic):
                 memory["opening"] = opening
             return period.is_due(memory[key])
         n = getattr(event.identity, counter)
-        if not period.is_due(n):
+        if not period.is_due(n) and (isinstance(event, e.STEP_EVENTS) or not self._is_overdue(event, counter)):
             if period.final and counter == "epoch" and n >= period.start and isinstance(event, e.CLOSING_EVENTS):
                 self.missed = event
-            if period.unit == "step" and isinstance(event, e.MetricsReported):
-                self._warn_of_a_step_without_a_row(event)
             return False
         batch = event.identity.global_batch_step
         if memory.get(counter) == n:  # only a second pass over the same batch gets in again, or the same scope
@@ -207,7 +196,9 @@ class _Counter(_Periodic):
 
     def may_open(self, event: e.TrainingEvent) -> bool:
         counter = self._counter(event)
-        return counter is None or self.period.is_due(getattr(event.identity, counter))
+        if counter is None or self.period.is_due(getattr(event.identity, counter)):
+            return True
+        return not isinstance(event, e.STEP_EVENTS) and self._is_overdue(event, counter, on_any_rank=True)
 
     def in_place_of_epochs(self, needs: Sequence[Any]) -> str | None:
         counters = [_SCOPE_COUNTERS.get(need) if isinstance(need, str) else _counter_of(need) for need in needs]
@@ -215,15 +206,16 @@ class _Counter(_Periodic):
             return f"Write call_every({self.period.interval}, unit='call'), or count updates with unit='step'."
         return None
 
-    def _warn_of_a_step_without_a_row(self, event: e.MetricsReported) -> None:
-        rows = event.access.history.rows if event.access.history else []
-        due = self.period.next_due(rows[-2].get("step", 0) if len(rows) > 1 else 0)
-        if rows and due < event.step and not self._has_warned:
-            self._has_warned = True
-            warn(
-                f"A hook under {self.period.stage()!r} runs only at rows, and there was none at step {due}. "
-                "Report at those steps, count rows with unit='call', or pipe it through on(OptimizerStepCompleted)."
-            )
+    def _is_overdue(self, event: e.TrainingEvent, counter: str, on_any_rank: bool = False) -> bool:
+        """Whether a call has fallen due since the last event of this kind."""
+        n = getattr(event.identity, counter)
+        if isinstance(event, e.MetricsReported | e.ValidationCompleted) and counter in _COLUMNS:
+            before = _at_the_row_before(event, _COLUMNS[counter], n)
+        elif counter == "epoch":
+            before = n
+        else:
+            before = 0 if on_any_rank else self._memory.get(counter, 0)
+        return bool(self.period.next_due(before) <= n)
 
     def _counter(self, event: Any) -> str | None:
         unit = self.period.unit
@@ -263,3 +255,14 @@ class _Timer(_Periodic):
 @functools.cache
 def _counter_of(kind: Any) -> str | None:
     return next((counter for kinds, counter in _EVENT_COUNTERS.items() if issubclass(kind, kinds)), None)
+
+
+def _at_the_row_before(event: e.TrainingEvent, column: str, n: int) -> int:
+    """The count at the last row, or validation, before this event's. An event that no run has made has none."""
+    if not event.access.history:
+        return n
+    rows = reversed(event.access.history.rows)
+    if isinstance(event, e.ValidationCompleted):
+        earlier = (row for row in rows if row["step"] != event.step or row["epoch"] != event.epoch)
+        return next((row[column] for row in earlier if any(map(is_validation, row))), 0)
+    return next((row[column] for row in itertools.islice(rows, 1, 2)), 0)

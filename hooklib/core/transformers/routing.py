@@ -40,9 +40,11 @@ def on(*event_types: type[TrainingEvent], optional: bool = False) -> Transformer
     def apply(handler: Handler) -> list[Handler]:
         role = handler.routing.role
         if role is None:
-            return [handler.rerouted(trigger=tuple(dict.fromkeys(event_types)), optional=optional)]
+            return [handler.rerouted(trigger=tuple(dict.fromkeys(event_types)), optional=optional, follows_steps=False)]
         if (role, event_types) != ("wrap_step", (BatchPrepared,)):
-            warn(f"on(...) has no effect on {handler.name}, which runs as {title(role)}. Gate it with when(...).")
+            raise TypeError(
+                f"on(...) would have no effect on {handler.name}, which runs as {title(role)}. Gate it with when(...)."
+            )
         return [handler.rerouted(optional=optional)]
 
     return Transformer(Stage("on", event_types, given(optional=optional or None), apply))

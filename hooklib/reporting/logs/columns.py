@@ -11,19 +11,24 @@ from hooklib.reporting.logs.epochs import Place
 Cells = Sequence[str]
 
 
-def as_numbers(columns: Mapping[str, Cells], delimiter: str, place: Place) -> dict[str, list[float | None]]:
-    """The numeric columns. A column of text is left out, with a warning."""
+def as_numbers(
+    columns: Mapping[str, Cells], delimiter: str, place: Place
+) -> tuple[dict[str, list[float | None]], dict[str, str]]:
+    """The numeric columns, and for each column of text what shows that it is one."""
     numeric = {}
+    problems = {}
     for name, cells in columns.items():
         texts = [index for index, cell in enumerate(cells) if numerals.is_text(cell)]
         if texts:
             numbers = [cell for cell in cells if numerals.is_numeral(cell) and not numerals.is_text(cell)]
             problem = f"{place(texts[0])}, column {name!r}: {cells[texts[0]][:40]!r} is not a number."
-            records.report_text(problem, name, len(texts), len(numbers))
+            records.check_is_text(problem, name, len(texts), len(numbers))
+            problems[name] = problem
         else:
             numeric[name] = cells
     mark = _decimal_mark(numeric, delimiter)
-    return {name: _read(name, cells, mark, place) for name, cells in numeric.items()}
+    values = {name: _read(name, cells, mark, place, problems) for name, cells in numeric.items()}
+    return {name: column for name, column in values.items() if name not in problems}, problems
 
 
 def _decimal_mark(columns: Mapping[str, Cells], delimiter: str) -> str | None:
@@ -44,7 +49,7 @@ def _decimal_mark(columns: Mapping[str, Cells], delimiter: str) -> str | None:
     return other if are_settings or mark == delimiter or any(map(is_loss, doubtful)) else mark
 
 
-def _read(name: str, cells: Cells, mark: str | None, place: Place) -> list[float | None]:
+def _read(name: str, cells: Cells, mark: str | None, place: Place, problems: dict[str, str]) -> list[float | None]:
     values: list[float | None] = []
     for index, cell in enumerate(cells):
         try:
@@ -54,6 +59,6 @@ def _read(name: str, cells: Cells, mark: str | None, place: Place) -> list[float
             mixes_marks = any(numerals.decimal_mark([[other]]) == mark for other in cells)
             if mark is None or mixes_marks or records.is_known(name):
                 raise ValueError(f"{where}: {error}") from None
-            records.report_text(f"{where}: {cell[:40]!r} is not a number with the decimal mark {mark!r}.", name, 1, 0)
-            return [None] * len(cells)
+            problems[name] = f"{where}: {cell[:40]!r} is not a number with the decimal mark {mark!r}."
+            break
     return values

@@ -12,6 +12,13 @@ Row = dict[str, Any]
 Place = Callable[[int], str]  # says where the row with this index stands in its source
 
 
+class RowNumber(int):
+    """Stands for the epoch in a log that counts only steps."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+
 def numbered(rows: list[Row], place: Place) -> list[Row]:
     """The rows that are not empty. Without any epoch, each row is one."""
     kept = {index: row for index, row in enumerate(rows) if row}
@@ -21,9 +28,10 @@ def numbered(rows: list[Row], place: Place) -> list[Row]:
     if named:
         _count_from_one(named, place)
         _fill_gaps(list(kept.values()))
-    else:
+    _check_steps_go_on(kept, place)
+    if not named:
         for number, row in enumerate(kept.values(), start=1):
-            row["epoch"] = number
+            row["epoch"] = RowNumber(number) if "step" in row else number
     return list(kept.values())
 
 
@@ -34,6 +42,20 @@ def _check_counters(row: Row, index: int, place: Place) -> None:
             raise ValueError(f"{place(index)}, column {name!r}: {value!r} is not a count. Correct it.")
     if "step" in row:
         row["step"] = int(row["step"])
+
+
+def _check_steps_go_on(rows: dict[int, Row], place: Place) -> None:
+    """Steps may count from each epoch's start, and each metric's by themselves."""
+    last: dict[str, Row] = {}
+    for index, row in rows.items():
+        for name in row.keys() - {"epoch", "step"} if "step" in row else ():
+            before = last.get(name, row)
+            if row["step"] < before["step"] and row.get("epoch") == before.get("epoch"):
+                raise ValueError(
+                    f"{place(index)}, column 'step': the steps go back, from {before['step']} to {row['step']}. "
+                    "Give one run at a time, in order, and each stretch of it once."
+                )
+            last[name] = row
 
 
 def _count_from_one(rows: dict[int, Row], place: Place) -> None:

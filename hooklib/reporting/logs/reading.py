@@ -25,10 +25,12 @@ def read(path: str | os.PathLike[str]) -> list[Row] | dict[str, Any]:
     if tensorboard.holds_events(file):
         return tensorboard.rows(file)
     text = _decoded(file)
-    if own_rows := tables.parse_own(text):
+    if own_rows := tables.parse_own(text, file.name):
         return {"format": OWN_TABLE, "rows": own_rows}
     if not re.match(r"\s*(\{|\[\s*[{\]])", text):
         return records.joined(tables.parse(text, file.name))
+    if text.count("{") > records.MAX_ROWS:
+        raise ValueError(f"{file.name} has more than {records.MAX_ROWS:,} rows, the limit for a log. Keep fewer.")
     try:
         content = json.loads(text)
     except RecursionError:
@@ -39,9 +41,7 @@ def read(path: str | os.PathLike[str]) -> list[Row] | dict[str, Any]:
         return _json_lines(file, text)
     if isinstance(content, dict) and isinstance(content.get("format"), str):
         return content
-    if isinstance(content, dict) and "log_history" in content:
-        content = _transformers_rows(content["log_history"])
-    elif isinstance(content, dict) and _is_one_row(content):
+    if isinstance(content, dict) and _is_one_row(content):
         content = [content]
     return records.joined(records.from_memory(content, lambda index: f"{file.name}, entry {index + 1}"))
 
@@ -86,12 +86,3 @@ def _bad_json(file: Path, line: int, error: json.JSONDecodeError) -> ValueError:
     around = error.doc[: error.pos].rstrip()[-1:] + error.doc[error.pos :][:1]
     remedy = "Remove the comma before it." if around in (",]", ",}") else "Is it cut off?"
     return ValueError(f"{file.name}, line {line}, column {error.colno}: not valid JSON ({error.msg}). {remedy}")
-
-
-def _transformers_rows(entries: list[Row]) -> list[Row]:
-    """Without the closing summary and an evaluation before training."""
-    return [
-        {"train_loss" if name == "loss" else name: value for name, value in entry.items()}
-        for entry in entries
-        if "train_runtime" not in entry and entry.get("step") != 0
-    ]

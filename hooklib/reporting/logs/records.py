@@ -9,11 +9,16 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from hooklib.core import checks
 from hooklib.core.errors import warn
 from hooklib.core.metric_names import is_bookkeeping, read, squeeze, words_of
-from hooklib.monitors.vocabulary import direction_of
+from hooklib.monitors.choice import is_held_out
+from hooklib.monitors.vocabulary import direction_of, measures_the_model
+from hooklib.reporting.logs import one_run
 from hooklib.reporting.logs.epochs import Place, Row, numbered
 
+MAX_ROWS = 5_000_000
+_MOST_FROM_AN_ITERATOR = 1_000_000
 _COUNTERS = {"epoch": "epoch", "epochs": "epoch"} | dict.fromkeys(
     ["step", "steps", "globalstep", "currentsteps"], "step"
 )
@@ -21,6 +26,10 @@ _COUNTERS = {"epoch": "epoch", "epochs": "epoch"} | dict.fromkeys(
 
 def from_memory(source: Any, place: Place = lambda index: f"Row {index + 1}") -> list[Row]:
     """The rows of a list of rows, a dict of columns or a DataFrame."""
+    if hasattr(source, "log_history"):
+        source = {"log_history": source.log_history}
+    if isinstance(source, Mapping) and "log_history" in source:
+        return _of_transformers(source["log_history"], place)
     if hasattr(source, "to_dict") and hasattr(source, "columns"):
         source = _frame_columns(source)
     if isinstance(source, Mapping):
@@ -29,7 +38,10 @@ def from_memory(source: Any, place: Place = lambda index: f"Row {index + 1}") ->
         raise TypeError(
             f"Rows come from a History, a list of dicts, a dict of columns, a DataFrame or a path, not {source!r}."
         )
-    return numbered(_numeric(list(source), place), place)
+    rows = checks.listed("The iterator of rows", source, _MOST_FROM_AN_ITERATOR)
+    if any(map(_is_of_transformers, rows)):
+        return _of_transformers(rows, place)
+    return numbered(_numeric(rows, place), place)
 
 
 def joined(rows: list[Row]) -> list[Row]:
@@ -50,9 +62,9 @@ def counter_of(name: Any) -> str | None:
     return _COUNTERS.get(squeeze(str(name)))
 
 
-def column_names(names: Iterable[Any]) -> list[str]:
+def column_names(names: Iterable[Any], source: str) -> tuple[str | None, ...]:
     """The counters get their own names. Beside a column `step`, `steps` is a metric like any other."""
-    return list(_column_names(tuple(str(name).strip() for name in names)))
+    return _column_names(tuple(str(name).strip() for name in names), source)
 
 
 def is_known(name: str) -> bool:
@@ -65,18 +77,47 @@ def with_plain_names(rows: list[Row]) -> list[Row]:
     """Names in lower case, with underscores for their spaces."""
     names = {name: _plain(name) for name in {name for row in rows for name in row}}
     if len(set(names.values())) < len(names):
-        twins = sorted(name for name in names if list(names.values()).count(names[name]) > 1)
+        counts = Counter(names.values())
+        twins = sorted(name for name in names if counts[names[name]] > 1)
         raise ValueError(f"The columns {twins} differ only in case or spacing. Rename or remove one.")
     if all(name == plain for name, plain in names.items()):
         return rows
     return [{names[name]: value for name, value in row.items()} for row in rows]
 
 
-def report_text(problem: str, name: str, texts: int, numbers: int) -> None:
-    """Text in a column of numbers is an error. A column of text, of which some may look like numbers, is left out."""
+def check_is_text(problem: str, name: str, texts: int, numbers: int) -> None:
+    """Text in a column of numbers is an error. In a column of text, some may look like numbers."""
     if name in ("epoch", "step") or (numbers and (is_known(name) or numbers > texts)):
         raise ValueError(f"{problem} Correct it, or leave the cell empty.")
-    warn(f"{problem} The column is taken for text, and is left out.")
+
+
+def leave_out(problems: Mapping[str, str], numeric: Iterable[str]) -> None:
+    """These columns are text. That must not leave a training metric to stand in for the held-out one."""
+    has_a_held_out_metric = bool(problems) and any(is_held_out(name) and measures_the_model(name) for name in numeric)
+    for name, problem in problems.items():
+        if is_held_out(name) and direction_of(name) and not has_a_held_out_metric:
+            raise ValueError(f"{problem} Correct that column, or remove it.")
+    for problem in problems.values():
+        warn(f"{problem} The column is taken for text, and is left out.")
+
+
+def _is_of_transformers(entry: Any) -> bool:
+    """Whether only its `log_history` has entries like this."""
+    if not isinstance(entry, Mapping) or "step" not in entry or "epoch" not in entry:
+        return False
+    is_of_training = entry.keys() == {"loss", "grad_norm", "learning_rate", "epoch", "step"}
+    return "train_runtime" in entry or "eval_runtime" in entry or (is_of_training and type(entry["epoch"]) is float)
+
+
+def _of_transformers(entries: Iterable[Row], place: Place) -> list[Row]:
+    """Without the closing summary and an evaluation before training."""
+    rows = [
+        {"train_loss" if name == "loss" else name: value for name, value in entry.items() if value is not None}
+        if entry.get("train_runtime") is None and entry.get("step") != 0
+        else {}
+        for entry in entries
+    ]
+    return joined(numbered(_numeric(rows, place), place))
 
 
 def _plain(name: str) -> str:
@@ -86,14 +127,14 @@ def _plain(name: str) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _column_names(names: tuple[str, ...]) -> tuple[str, ...]:
+def _column_names(names: tuple[str, ...], source: str) -> tuple[str | None, ...]:
     squeezed = {squeeze(name) for name in names}
 
     def renamed(name: str) -> str:
         counter = counter_of(name)
         return counter if counter and (squeeze(name) == counter or counter not in squeezed) else name
 
-    return tuple(map(renamed, names))
+    return tuple(one_run.of_a_chart(list(map(renamed, names)), source))
 
 
 def _numeric(rows: list[Any], place: Place) -> list[Row]:
@@ -105,8 +146,8 @@ def _numeric(rows: list[Any], place: Place) -> list[Row]:
         if not isinstance(row, Mapping):
             raise TypeError(f"{place(index)} is {row!r}, but a row maps names to numbers: {{'val_loss': 0.3}}.")
         result.append(numbers := {})
-        for name, (key, value) in zip(column_names(row), row.items(), strict=True):
-            if value is None:
+        for name, (key, value) in zip(column_names(row, "The source"), row.items(), strict=True):
+            if value is None or name is None:
                 continue
             try:
                 numbers[name] = float(value)
@@ -117,13 +158,19 @@ def _numeric(rows: list[Any], place: Place) -> list[Row]:
                 problems.setdefault(name, f"{place(index)}, column {key!r}: {str(value)[:40]!r} is not a number.")
     for name, problem in problems.items():
         holding = [row for row in result if name in row]
-        if holding or name not in ("epoch", "step"):
-            report_text(problem, name, texts[name] + quoted[name], len(holding))
-        else:
-            warn(f"{problem} The column is taken for text, and is left out.")
+        if holding:
+            check_is_text(problem, name, texts[name] + quoted[name], len(holding))
         for row in holding:
             del row[name]
+    names = {name for row in result for name in row}
+    labels = {name: _labels(rows, name) for name in [*problems, *filter(one_run.names_a_run, names)]}
+    one_run.check_labels(result, labels, "The source")
+    leave_out(problems, names)
     return result
+
+
+def _labels(rows: list[Any], name: str) -> list[Any]:
+    return [value if isinstance(value := row.get(name), str | int | float) else None for row in rows]
 
 
 def _rows_of(table: Mapping[Any, Any]) -> list[Any]:
@@ -144,7 +191,7 @@ def _transposed(columns: Mapping[Any, Any]) -> list[Row]:
     for name, values in columns.items():
         if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
             raise TypeError(f"The column {name!r} must be a list of numbers, not {values!r}.")
-    lists = {name: list(values) for name, values in columns.items()}
+    lists = {name: checks.listed(f"The column {name!r}", columns[name], _MOST_FROM_AN_ITERATOR) for name in columns}
     lengths = {name: len(values) for name, values in lists.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"The columns differ in length: {lengths}. Put None where a row has no value.")

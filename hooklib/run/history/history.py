@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import define, field
 
-from hooklib.core.errors import require, warn
+from hooklib.core.errors import require
 from hooklib.core.metric_names import is_bookkeeping, look_up
 from hooklib.core.metrics import not_reported
-from hooklib.monitors.choice import find_metric, passed_over
+from hooklib.monitors.choice import doubtful, find_metric, passed_over
 from hooklib.monitors.vocabulary import Direction, Mode, direction_of, stated_direction
 from hooklib.reporting import plots, views
 from hooklib.reporting.logs import records
@@ -147,8 +147,8 @@ def judged(history: History, metric: str | None, mode: Mode | None) -> tuple[str
     name = find_metric(metric, names)
     if name is None:
         raise not_reported("The history is asked for", metric or "val_loss", names)
-    if metric is None and (test := passed_over(name, names)):
-        warn(f"The best row is that of {name}, and not of {test}. Name the one that you mean.")
+    if metric is None and (others := passed_over(name, names)):
+        raise doubtful("The history", name, others)
     better = stated_direction("auto", mode) or direction_of(name)
     if better is None:
         raise ValueError(f"It is not known which way {name} is better. Give mode='min' or mode='max'.")

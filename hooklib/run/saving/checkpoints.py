@@ -14,7 +14,7 @@ from attrs import astuple, evolve, frozen
 from hooklib.backend.ranks import Ranks
 from hooklib.backend.wrappers import is_module
 from hooklib.core.directive_fields import BestSave
-from hooklib.core.errors import UnknownWeightsError
+from hooklib.core.errors import RefusedError
 from hooklib.core.events import CheckpointSaved, CheckpointSaving
 from hooklib.run.saving import autosave
 from hooklib.run.saving.best import Location
@@ -128,12 +128,7 @@ class Checkpoints:
         """Keep the weights of the row that is added in here, for a best save, or for any if the `saves_wait`."""
         pending = self._state.pending
         before = {tag: pending.best_saves.get(tag) for tag in pending.saves}
-        try:
-            yield
-        except UnknownWeightsError:
-            if self.saver.has_folder and not self._sender.is_open("validation"):
-                self.save_any_progress(marked=True)
-            raise
+        yield
         if not pending.saves or not self.saver.has_folder or not is_module(self._sender.access.model):
             return
         from hooklib.run.saving.row_weights import RowWeights
@@ -185,6 +180,16 @@ class Checkpoints:
         """The same, but only if there have been updates since the last checkpoint."""
         if self._progress() != self._progress_saved:
             self.save_last(marked)
+
+    @contextmanager
+    def saving_before_a_refusal(self) -> Iterator[None]:
+        """For a block that all ranks leave alike."""
+        try:
+            yield
+        except RefusedError:
+            if self.saver.has_folder and not self._sender.is_open("validation"):
+                self.save_any_progress(marked=True)
+            raise
 
     def save_alone(self) -> None:
         """The loop may have been left by an exception, and on this rank only. So all is marked, and nobody is asked."""

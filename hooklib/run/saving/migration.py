@@ -40,4 +40,4 @@ def _rates(saved: Mapping[str, Any], position: Mapping[str, Any], asked: set[str
     groups = [
         group | {"built": group["base"] if base_is_as_built else None, "written": False} for group in saved["groups"]
     ]
-    return {**saved, "groups": groups, "per_step": per_step, "loop_writes": 0, "written_over_a_cut": False}
+    return {**saved, "groups": groups, "per_step": per_step, "loop_writes": 0}
