@@ -32,12 +32,12 @@ class Reading(NamedTuple):
         return self.split, "".join(self.words)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=2**17)
 def words_of(name: str) -> tuple[str, ...]:
     return tuple(word.casefold() for word in re.split(f"{_SEPARATOR}+|{_CAMEL_CASE}", _GLUED.sub(r"\1_", name)) if word)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=2**17)
 def read(name: str) -> Reading:
     """The first word for a split counts, so `val_test_loss` is the validation loss of a set that is called test."""
     words = words_of(name)

@@ -58,7 +58,7 @@ def is_loss(name: str) -> bool:
     return not set(_LOSSES.split()).isdisjoint(_terms(name)) and not _is_about_the_run(name)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=2**17)
 def direction_of(name: str) -> Direction | None:
     """A loss is a loss, whatever it is made of. In any other name, the last known term decides."""
     found: Direction | None = "lower" if is_loss(name) else None
@@ -84,7 +84,7 @@ def _is_about_the_run(name: str) -> bool:
     return not {*_CLOCKS.split(), "scale", "count"}.isdisjoint(read(name).words[-1:])
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=2**17)
 def _terms(name: str) -> tuple[str, ...]:
     """From the end of the name, and the longest first: `mIoU` is three words, and `AP50` is an `ap`."""
     words = [part for word in read(name).words for part in re.findall(r"[a-z]+\d*", word)]
