@@ -75,6 +75,7 @@ from .core.transformers.conditions import all_of as all_of
 from .core.transformers.conditions import any_of as any_of
 from .core.transformers.gates import after as after
 from .core.transformers.gates import once as once
+from .core.transformers.gates import since as since
 from .core.transformers.gates import until as until
 from .core.transformers.gates import when as when
 from .core.transformers.measuring import measure as measure

@@ -30,7 +30,7 @@ _BUILT_IN = """
     SkipNonFinite EMA SWA SAM Mixup Distill GradientNoise freeze unfreeze
     ProgressBar LivePlot CSVLogger TensorBoardLogger log_to
     TrainingDirective stop skip_step scale_lr restart_schedule save saving_hook chain
-    call_every when after until once on priority runs_after named rank_zero_only catch capture
+    call_every when since after until once on priority runs_after named rank_zero_only catch capture
     plateau improved all_of any_of trailing_mean moving_average get_last
     Constant Cosine Exponential Polynomial Step warmup rescale restart_at
     evaluating set_lr measure GradNorm Throughput PeakMemory above below not share_of_remaining then vary

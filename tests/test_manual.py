@@ -81,3 +81,31 @@ def test_in_a_kernel_views_update_in_place_and_an_interrupted_fit_goes_on(monkey
     ]
     assert "12/12" in resumed.outputs[0].data["text/html"]
     assert checked.outputs[0].text == "True\n"
+
+
+def test_in_a_kernel_a_set_up_cell_runs_twice_and_an_interrupted_loop_cell_goes_on(monkeypatch):
+    first = f"""if True:
+        import os, signal, sys
+        sys.path.insert(0, {str(ROOT / "tests")!r})
+        from kit import *
+        data, interrupts = loader(shuffle=True), [6]
+        (unbroken := trainer(model=mlp(dropout=0.3))).fit(data, max_epochs=3)
+    """
+    set_up = """if True:
+        optimizer = sgd(model := mlp(dropout=0.3))
+        run = hl.attach([], model=model, optimizer=optimizer, checkpoint_dir="run")
+    """
+    loop = """with run:
+        for epoch in run.epochs(3):
+            for inputs, targets in run.batches(data):
+                if run.step in interrupts:
+                    os.kill(os.getpid(), signal.SIGINT)
+                optimizer.zero_grad()
+                run.loss(cross_entropy(model(inputs), targets)).backward()
+                optimizer.step()
+    """
+    sources = [first, set_up, set_up, loop, "torch.rand(3)", loop, "same_weights(model, unbroken.model)"]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+    cells = executed(notebook, monkeypatch, allow_errors=True)
+    errors = [[output.ename for output in cell.outputs if "ename" in output] for cell in cells]
+    assert errors == [[], [], [], ["KeyboardInterrupt"], [], [], []]

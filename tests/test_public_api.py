@@ -118,7 +118,7 @@ BUILT_IN_HOOKS = [
 ]
 # Checks, names and wording, the reading of logs, and one another:
 SHARED = (
-    r"hooklib\.(core\.(checks|errors|metrics|metric_names|text)|comparing\.runs"
+    r"hooklib\.(core\.(checks|errors|habits|metrics|metric_names|text)|comparing\.runs"
     r"|algorithms|monitors|reporting|adapters\.kept_folders)\b"
 )
 INHERITED = [*dir(hl.TrainerHook), *hl.TrainerHook.__annotations__]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from hooklib import tensors
 from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent
@@ -40,7 +41,8 @@ class ScheduleFree:
 
 
 def _switch(event: TrainingEvent, training: bool) -> None:
-    for optimizer in filter(tensors.is_schedule_free, event.optimizers):
+    optimizers: list[Any] = list(filter(tensors.is_schedule_free, event.optimizers))
+    for optimizer in optimizers:
         if training:
             optimizer.train()
         else:

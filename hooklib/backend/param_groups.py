@@ -130,3 +130,15 @@ def _finite(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_finite, value))
     return not checks.is_number(value) or math.isfinite(value)
+
+
+def options_of(group: Group) -> dict[str, Any]:
+    """Those that are plain values, but for the rate and what a scheduler sets."""
+    cycled = ("momentum", "betas") if "base_momentum" in group else ()
+    rates = ("lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", *cycled)
+    options = {name: tuple(value) if isinstance(value, list) else value for name, value in group.items()}
+    return {name: value for name, value in options.items() if name not in (*rates, "params") and _is_plain(value)}
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, tuple) else type(value) in (bool, int, float, str)

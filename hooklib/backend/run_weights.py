@@ -7,7 +7,7 @@ from typing import Any
 
 from attrs import define, field, frozen
 
-from hooklib.backend import weights
+from hooklib.backend import trees, weights
 from hooklib.backend.frozen import lost_weights
 from hooklib.backend.wrappers import outside_parameters, reshard
 
@@ -36,12 +36,14 @@ class RunWeights:
 
     Args:
         modules: Gives the modules in `state=`, by the prefixes of their names.
+        earlier: The other parameters of earlier phases' optimizers, which keep their places in copies.
     """
 
     model: Any
     optimizers: Any = None
     frozen: Any = None
     modules: Callable[[], Mapping[str, Any]] = dict
+    earlier: dict[int, Any] = field(factory=dict)
 
     def take(self, replacements: Mapping[str, Any] | None = None) -> WeightsCopy:
         """`replacements` stand in for the model's tensors of their names, as an average does."""
@@ -67,7 +69,7 @@ class RunWeights:
             for key, value in weights.state(module).items()
             if weights.identity_of(value) not in shared
         }
-        return WeightsCopy({}, outside_parameters(self.model, self.optimizers), entries)
+        return WeightsCopy({}, self._outside(), entries)
 
     def identities(self, names: Collection[str]) -> set[object]:
         """Of the tensors of these parameters, as state dicts have them."""
@@ -113,9 +115,32 @@ class RunWeights:
             if own:
                 reshard(module)
                 weights.load(module, own, strict=False)
-        for index, parameter in outside_parameters(self.model, self.optimizers).items():
+        for index, parameter in self._outside().items():
             if index in copied.outside:
                 parameter.detach().copy_(weights.sharded_like(parameter, copied.outside[index]))
+
+    def changed_since(self, copied: WeightsCopy) -> dict[str, Any]:
+        """Copies of the model's tensors that are no longer as they were then."""
+        now = self.take().model
+        return {
+            key: value
+            for key, value in now.items()
+            if key in copied.model and trees.fingerprint(value) != trees.fingerprint(copied.model[key])
+        }
+
+    def overwrite(self, values: Mapping[str, Any]) -> None:
+        weights.load(self.model, values, strict=False)
+
+    def use(self, optimizers: list[Any]) -> None:
+        """A new phase's, in place of the list that it was given."""
+        self.earlier.update(self._outside())
+        self.optimizers[:] = optimizers
+
+    def _outside(self) -> dict[int, Any]:
+        known = set(self.earlier.values())
+        start = max(self.earlier, default=-1) + 1
+        present = outside_parameters(self.model, self.optimizers).items()
+        return self.earlier | {start + index: parameter for index, parameter in present if parameter not in known}
 
     def _keys(self) -> dict[str, list[str]]:
         return {

@@ -11,10 +11,11 @@ from hooklib.comparing.runs import Curve, Runs, at_least_one, check_is_one_metri
 from hooklib.comparing.table import Table
 from hooklib.monitors.vocabulary import Mode
 from hooklib.reporting.progress import with_progress
+from hooklib.run.history.stored import plain_summary
 
 
 def compare(runs: Runs, metric: str | None = None, *, mode: Mode | None = None) -> Table:
-    """A table of each run's best and last value. Its `plot()` draws their curves.
+    """A table of each run's best and last value, and its `summary`. Its `plot()` draws their curves.
 
     Args:
         runs: A mapping from names to anything that `replay` reads, or a list of such sources.
@@ -29,6 +30,7 @@ def compare(runs: Runs, metric: str | None = None, *, mode: Mode | None = None) 
     given = at_least_one("compare", runs)
     rows = []
     curves = []
+    summaries = []
     for run in with_progress(given, len(given), "compare", "run"):
         history = run.history()
         with run.blamed():
@@ -36,7 +38,11 @@ def compare(runs: Runs, metric: str | None = None, *, mode: Mode | None = None) 
         last = curve.rows[-1][curve.metric]
         rows.append({"run": run.name, **_best(curve), "last": last, "stop_reason": history.stop_reason})
         curves.append((run.name, curve))
+        summaries.append(plain_summary(history.summary))
     check_is_one_metric({name: curve.metric for name, curve in curves})
+    names = {name: f"summary/{name}" if name in rows[0] else name for summary in summaries for name in summary}
+    for row, summary in zip(rows, summaries, strict=True):
+        row |= {column: summary.get(name) for name, column in names.items()}
     return Table(rows, [], functools.partial(draw_curves, curves))
 
 

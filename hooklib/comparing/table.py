@@ -52,7 +52,7 @@ class Table:
     def __repr__(self) -> str:
         columns = []
         for name in self.rows[0]:
-            cells = [name, *(_cell(name, row[name]) for row in self.rows)]
+            cells = [printable(name), *(_cell(name, row[name]) for row in self.rows)]
             pad = str.ljust if name in _TEXT else str.rjust
             width = max(map(len, cells))
             columns.append([pad(cell, width) for cell in cells])
@@ -67,6 +67,10 @@ class Table:
 
 
 def _cell(name: str, value: Any) -> str:
-    if name in _SHARES:
+    if name in _SHARES and isinstance(value, float):
         return f"{value:.1%}"
-    return printable(" ".join(str(value).splitlines())) if name in _TEXT and value is not None else number(value)
+    return (
+        printable(" ".join(str(value).splitlines()))
+        if (name in _TEXT and value is not None) or isinstance(value, str)
+        else number(value)
+    )

@@ -76,6 +76,7 @@ class TrainingAccess:
         scored: Its `of(name)` tells which weights a metric's latest value scored: "live", "average", or None if
             nobody can know.
         best_saves: By tag, the values and paths of the checkpoints that `SaveBest` keeps.
+        phase: How many phases have ended before this one. `use` ends one.
         record: Takes a hook's name and its values for the next row. `measure` calls it.
     """
 
@@ -111,6 +112,7 @@ class TrainingAccess:
     weights: Any = field(default=None, kw_only=True, repr=False)
     scored: Any = field(default=None, kw_only=True, repr=False)
     best_saves: dict[str, list[tuple[float, Any]]] = field(factory=dict, kw_only=True, repr=False)
+    phase: int = field(default=0, kw_only=True, repr=False)
     record: Callable[[str, Mapping[str, Any]], Any] = field(default=_nowhere, kw_only=True, repr=False)
 
 

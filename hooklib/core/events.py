@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from torch import Tensor
+    from torch.optim import Optimizer
+
+    from hooklib.run.history.history import History
 
 CompletionReason = Literal["normal_completion", "stopped", "interrupted", "failed"]
 Scope = Literal["run", "epoch", "batch", "validation"]
@@ -48,12 +52,19 @@ class TrainingEvent:
         return self.access.model
 
     @property
-    def optimizer(self) -> Any:
-        """The optimizer. Of several, the one that is stepping, or else the first."""
-        return self.access.optimizer
+    def optimizer(self) -> Optimizer:
+        """The optimizer. Of several, the one that is stepping, or else the first. It is None in a run without one."""
+        optimizer: Optimizer = self.access.optimizer
+        return optimizer
+
+    @functools.cached_property  # which, unlike a property, leaves the name free for a subclass's field
+    def history(self) -> History:
+        """The run's rows and journal so far."""
+        history: History = self.access.history
+        return history
 
     @property
-    def optimizers(self) -> tuple[Any, ...]:
+    def optimizers(self) -> tuple[Optimizer, ...]:
         """Those that make one update together: all of a list, or else just `optimizer`."""
         return self.access.optimizers or (() if self.optimizer is None else (self.optimizer,))
 
@@ -199,7 +210,7 @@ class BatchCompleted(TrainingEvent):
         weight: What the batch counts for, if the loop knows: its size, or the `weight` that came with the loss.
     """
 
-    loss: Any = None
+    loss: Tensor | None = None
     weight: Any = None
 
 

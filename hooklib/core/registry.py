@@ -131,6 +131,16 @@ class HookRegistry:
         if self._of_the_latest_run:
             state_of(self._latest_handlers()).reset()
 
+    def __getitem__(self, name: str) -> TrainerHook:
+        """The hook of this `name`."""
+        return self._named(name).hook
+
+    def __setitem__(self, name: str, hook: HookLike) -> None:
+        """Put `hook` in the place of the one of this `name`."""
+        place = self._entries.index(self._named(name))
+        new = list(map(Entry, as_hooks(hook)))
+        self._change_to([*self._entries[:place], *new, *self._entries[place + 1 :]], new)
+
     def __iter__(self) -> Iterator[TrainerHook]:
         return iter(self.hooks)
 
@@ -159,6 +169,17 @@ class HookRegistry:
             for event, route in self._routes.listing().items()
         ]
         return html.table(["event", "hooks, in running order"], rows)
+
+    def _named(self, name: str) -> Entry:
+        if not isinstance(name, str):
+            raise TypeError(f"A registry is indexed by name. For a place, use .hooks[{name!r}].")
+        found = [entry for entry in self._entries if entry.hook.base_hook_name == name]
+        if len(found) > 1:
+            raise KeyError(f"{len(found)} hooks are called {name!r}. Tell them apart with | named(...).")
+        if not found:
+            names = [entry.hook.base_hook_name for entry in self._entries]
+            raise KeyError(f"No hook is called {name!r}. {suggest(name, names, 'Hooks')}")
+        return found[0]
 
     def _latest_handlers(self) -> list[Handler]:
         return [handler for entry in self._entries for handler in self._of_the_latest_run.get(entry, entry.handlers)]

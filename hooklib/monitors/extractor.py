@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from hooklib.core import habits
 from hooklib.core.errors import MetricNotFoundError
 from hooklib.core.events import MetricsReported
 from hooklib.core.metric_names import is_validation, read
@@ -80,6 +81,8 @@ class MetricExtractor:
         if self.monitor is not None:
             computed: Mapping[str, Any] = self.monitor.computed_metrics
             return computed
+        if hasattr(event, "__float__"):
+            raise TypeError(habits.advice(self.subject, "a call with a value"))
         latest: Mapping[str, Any] = event.metrics
         if isinstance(event, MetricsReported) and not isinstance(latest, Metrics):
             return {**latest, **event.row}

@@ -60,6 +60,7 @@ class MetricMonitor:
     _watched: str | None = None  # the name that the history belongs to
     may_guess = False
     _loaded_at = 0  # the row
+    _phase = 0
     _reference_step: int | None = None  # only in a run that checks inside its epochs
     _smoothed: tuple[Filter, float] | None = None  # the last finite value, and the filter that gave it
     _patience_now = 1  # what a function gave at the last check
@@ -112,6 +113,9 @@ class MetricMonitor:
             stamp = self._stamp
             self._start_again(f"took {self._guess} for better in the saved run, and starts again")
             self._stamp = stamp
+        if in_run and event.access.phase != self._phase:
+            self._phase = event.access.phase
+            self.reset_patience()
         self._watched = name
         self.extractor.checked_row = self._stamp
         self._check(float(values[name]), getattr(event, "epoch", 0))
@@ -158,6 +162,8 @@ class MetricMonitor:
     def state_dict(self) -> dict[str, Any]:
         """The values so far and the counts, as plain data."""
         saved = {name.lstrip("_"): getattr(self, name) for name in _SAVED}
+        if self._phase:
+            saved["phase"] = self._phase
         if self._reference_step is not None:
             saved["reference_step"] = self._reference_step
         if self.history and self.best_is != "auto" and not direction_of(self._watched or ""):
@@ -176,10 +182,28 @@ class MetricMonitor:
         self._first_check = state.get("first_check")
         self._reference_step = state.get("reference_step")
         self._guess = state.get("direction", self._guess)
+        self._phase = state.get("phase", 0)
         self._loaded_at = self._stamp
         self._patience_now = state.get("patience_now", 1)
         self._watched = self.extractor.found if self.history else None
         self._finite = list(filter(math.isfinite, self.history))
+
+    def __repr__(self) -> str:
+        name = self.metric_name or "the validation loss"
+        direction = f"{self.best_is} is better, {self._why()}" if self.best_is != "auto" else "no direction yet"
+        if not self.history:
+            return f"<MetricMonitor of {name}: {direction}; no check yet>"
+        best = (
+            "no finite value" if self.best_value is None else f"best {self.best_value:.4g} in epoch {self.best_epoch}"
+        )
+        return f"<MetricMonitor of {name}: {direction}; {best}; bad checks in a row: {self.bad_checks}>"
+
+    def _why(self) -> str:
+        if self._stated:
+            return "as you said"
+        if self.extractor.get_metric_best_is() is None:
+            return "by its first values" if self.may_guess else "as in the saved run"
+        return "by its name" if self.best_is == direction_of(self.metric_name or "") else "by its object"
 
     def _ask(self, event: Any) -> int:
         assert callable(self.patience)
@@ -207,7 +231,7 @@ class MetricMonitor:
         self._finite = []
         self._improving = True
         self._reference: float | None = None
-        self._reference_epoch = self._stamp = self._loaded_at = 0
+        self._reference_epoch = self._stamp = self._loaded_at = self._phase = 0
         self._guess = None
         self._sign = 0
 

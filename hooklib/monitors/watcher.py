@@ -75,6 +75,9 @@ class Watcher(TrainerHook):
     def reset(self) -> None:
         self._plateau.reset()
 
+    def _hook_standing(self) -> list[str]:
+        return [repr(self.monitor).removeprefix("<MetricMonitor of ")[:-1]] if self.monitor.history else []
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.declare_metric(self._plateau.metric_key)  # which pickles of 0.1.0 lack

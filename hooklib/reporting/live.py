@@ -72,8 +72,7 @@ class LivePlot(Reporter):
         from matplotlib.figure import Figure
 
         began = time.monotonic()
-        figure = Figure(figsize=(7, 3.5), layout="constrained")
-        plots.draw(history, ready, figure.subplots())
+        figure: Any = plots.draw_panels(history, ready, Figure).figure
         figure.savefig(picture := io.BytesIO(), format="png")
         self._display.show({"image/png": base64.b64encode(picture.getvalue()).decode(), "text/plain": repr(self)})
         now = time.monotonic()

@@ -21,6 +21,7 @@ class Record(Protocol):
     stop_reason: str | None
     notes: list[str]
     timings: dict[str, Any]
+    summary: dict[str, Any]
 
     def best(self, metric: str | None = None) -> dict[str, Any]: ...
 
@@ -34,20 +35,23 @@ def columns(rows: Iterable[Mapping[str, Any]]) -> list[str]:
 def number(value: Any) -> str:
     if value is None:
         return ""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
     if not isinstance(value, float):
         return str(value)
     return f"{value:.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
 def as_text(history: Record) -> str:
-    if not history.rows and not history.decisions:
+    if not (history.rows or history.decisions or history.summary):
         return "History()"
     table = _table(history)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in table]
     journal = ["..." if decision is None else str(decision) for decision in _shortened(history.decisions)]
+    summary = [f"{name}: {number(value)}" for name, value in history.summary.items()]
     timings = [f"{name}: {calls} calls, {seconds} s" for name, calls, seconds in _timings(history)]
-    return "\n".join(map(printable, [*lines, *journal, *timings, *history.notes]))
+    return "\n".join(map(printable, [*lines, *journal, *summary, *timings, *history.notes]))
 
 
 def as_html(history: Record) -> str:
@@ -61,6 +65,8 @@ def as_html(history: Record) -> str:
             for d in _shortened(history.decisions)
         ]
         parts.append(html.table(["epoch", "step", "hook", "decision"], journal))
+    if history.summary:
+        parts.append(html.table(["summary", ""], [(name, number(value)) for name, value in history.summary.items()]))
     if history.timings:
         parts.append(html.table(["hook", "calls", "seconds"], _timings(history), align="right"))
     return html.joined(parts)

@@ -11,6 +11,7 @@ from hooklib.backend.wrappers import each_optimizer, has_fsdp1, is_a, shells
 from hooklib.core import checks
 from hooklib.core import events as e
 from hooklib.core.directives import actions_on
+from hooklib.core.habits import knows_habits
 from hooklib.core.hooks.hook import HookLike
 from hooklib.core.metrics import ExpectedMetrics
 from hooklib.run.host import NO_FOLDER, without
@@ -26,6 +27,7 @@ _ON_ONE_REPLICA = (
 )
 
 
+@knows_habits
 def attach(
     hooks: HookLike,
     *,
@@ -120,6 +122,7 @@ def attach(
         autosave=checked_interval(autosave, saver is not None),
     )
     run.expect(ExpectedMetrics(names))
-    attached = Run(run, emitted)
-    attached._loop.start(resume, clip_norm)
+    attached = Run(run, emitted, clip_norm=clip_norm, writes_lr=writes_lr)
+    attached._loop.start(resume)
+    attached._can_go_on = True
     return attached

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Mapping
-from contextlib import nullcontext
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 from attrs import frozen
@@ -45,6 +44,7 @@ class Batches:
 
     def __init__(self, run: Lifecycle, body: Body, events: LoopEvents, signals: Signals) -> None:
         self.feed: Feed | None = None
+        self.left_in: Any = None  # the data of a loop that was left in this process
         self.is_open = False  # whether this epoch has had its call
         self._run = run
         self._body = body
@@ -132,7 +132,7 @@ class Batches:
         position = run.position
         feed = self.feed
         assert feed
-        with outliving_signals([feed.data]) if run.has_folder else nullcontext():
+        with outliving_signals([feed.data]):
             feed.catch_up(position.epoch, position.batch)
             self.put_back()
             untouched = [plain.rebuilt(self._saved["batch"])] if "batch" in self._saved else []
@@ -185,6 +185,8 @@ class Batches:
 
     def _place_in(self, data: Any) -> Place | None:
         place: Place | None = self._saved.get("feed")
+        if place and data is self.left_in and isinstance(data, Iterator):
+            return {**place, "goes_on": True}
         if place is None or self.is_repeating_the_top:
             return place
         carries_over = self._carries_over

@@ -48,15 +48,22 @@ class Body:
         self.counts_batches = not set(events.emits).intersection(STEP_EVENTS)  # under `run.steps`, or else `emit` does
         self.passes_are_steps = False  # in a loop by steps that has no optimizer to count them
         self.mean = LossMean()
-        self.gradients = WaitingGradients(rates.optimizer for rates in run.optimizers if rates.sees_updates)
         self._pass_has_updated = False  # the last one
         self._run = run
         self._wants = run.wants
         self._events = events
         self._completes_batches = BatchCompleted not in events.emits
-        self._has_rounds = run.optimizers.take_turns
         self._loss_type: Any = None  # of the last one, which was a tensor
+        self.follow_the_optimizers()
         run.rollbacks.follow(self.mean.drop_non_finite)
+
+    def follow_the_optimizers(self) -> None:
+        """Any gradients that are there are not for them."""
+        optimizers = [rates.optimizer for rates in self._run.optimizers if rates.sees_updates]
+        self.gradients = WaitingGradients(optimizers)
+        self._has_rounds = self._run.optimizers.take_turns
+        if self._run.phases.ended:
+            self.gradients.spend(optimizers)
 
     def enter(self, section: Section) -> None:
         self.section = section

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import operator
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+from hooklib.core.errors import warn
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.signals import Signalled, Signals
 
@@ -54,6 +56,26 @@ class Course:
         if position.awaits_the_epochs_end:  # it was interrupted, so its end is still to come
             return False
         return self._run.stopped or self._is_at_a_limit()
+
+    def is_beyond_its_limit(self) -> bool:
+        """Whether a later loop, with a higher one, has taken the run on from its end."""
+        position = self._position
+        counts = position.epoch, position.step, position.passes or 0
+        return any(map(operator.gt, counts, (self._max_epochs, self._max_steps, self._max_passes)))
+
+    def say_nothing_is_left(self, owner: str) -> None:
+        """`owner` is what users call the object that has `clear_stop`."""
+        where = f"epoch {self._position.epoch}, step {self._position.step}"
+        if self._run.stopped:
+            message = (
+                f"The run has stopped: {self._run.history.stop_reason}. To go on, call {owner}.clear_stop() first."
+            )
+        else:
+            message = (
+                f"There is nothing to do: the run is at {where}, and the limits are totals. Raise the limit, "
+                "or for a new run choose another checkpoint_dir."
+            )
+        warn(message)
 
     def is_in_the_last_epoch(self) -> bool:
         return self._run.stopped or self._position.epoch >= self._max_epochs or self._is_at_a_limit()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hooklib.core.directives import TrainingDirective
 from hooklib.core.dispatch.calling import HookDirective, Route, dispatch, make_final_calls
 from hooklib.core.errors import warn
-from hooklib.core.events import CompletionReason, EpochCompleted, RunCompleted
+from hooklib.core.events import CompletionReason, EpochCompleted, ModelReady, RunCompleted
 from hooklib.run.saving.checkpoints import Checkpoints
 from hooklib.run.sender import Sender
 
@@ -63,6 +63,14 @@ def complete(
         warn(f"While cleaning up, {other!r} was raised {other.__notes__[-1]}.")
     if failures and not error:
         raise failures.pop(0)  # held here, it would form a cycle with its traceback, and keep the model alive
+
+
+def restore_the_best(sender: Sender) -> None:
+    """Have only the hooks that change weights end a run that is not running, as they would at its orderly end."""
+    changing = {handler.name for handler in sender.wants.handlers if handler.routing.changes_weights}
+    for kind in (ModelReady, RunCompleted):
+        route = tuple(handler for handler in sender.wants[kind] if handler.name in changing)
+        dispatch(route, kind(sender.access, sender.identity()), [])
 
 
 def _reason(error: BaseException | None, left_early: bool, stop_reason: str | None) -> CompletionReason:

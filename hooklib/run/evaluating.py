@@ -14,12 +14,14 @@ from hooklib.backend.wrappers import is_module, reshard
 from hooklib.core.access import TrainingAccess
 from hooklib.core.dispatch.handler import Handler
 from hooklib.core.events import MetricsReported, TrainingEvent
+from hooklib.core.habits import knows_habits
 from hooklib.core.hooks.hook import Transformer
 from hooklib.core.hooks.pipe import Stage
 
 __tracebackhide__ = True
 
 
+@knows_habits
 def evaluating() -> Transformer:
     """Run the hook as validation runs, so that it cannot disturb training.
 

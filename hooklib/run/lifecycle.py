@@ -5,10 +5,12 @@ begin, then for each epoch (start_epoch, updates and reports, end_epoch, run_pen
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 from attrs import evolve
 
@@ -28,7 +30,7 @@ from hooklib.core.events import (
     WeightsNeeded,
 )
 from hooklib.core.hooks.handlers import contents
-from hooklib.core.hooks.hook import DirectiveHook, HookLike, TrainerHook
+from hooklib.core.hooks.hook import DirectiveHook, HookLike
 from hooklib.core.hooks.state import state_of
 from hooklib.core.metrics import ExpectedMetrics
 from hooklib.run import ending
@@ -36,6 +38,7 @@ from hooklib.run.applying import check_can_be_saved
 from hooklib.run.diagnostics import EpochWatch
 from hooklib.run.host import Host
 from hooklib.run.optimizers import Optimizers
+from hooklib.run.phases import Ended, Limits
 from hooklib.run.rates import Rates
 from hooklib.run.roster import RunHooks, Status
 from hooklib.run.rows import Rows
@@ -51,6 +54,7 @@ from hooklib.run.step_hooks import JointUpdate, Listener, StepHooks
 from hooklib.run.updates import Updates
 
 _LIVE: WeakKeyDictionary[Any, ref[Lifecycle]] = WeakKeyDictionary()  # by optimizer
+_IN_FOLDERS: WeakValueDictionary[tuple[Any, int], Lifecycle] = WeakValueDictionary()  # by folder and thread
 _LONGEST_WAIT = 1000  # updates
 __tracebackhide__ = True
 
@@ -75,7 +79,6 @@ class Lifecycle:
         save_frozen: bool = True,
         autosave: float | None = None,
         profile: bool = False,
-        defaults: Iterable[TrainerHook] = (),
     ) -> None:
         if saver and saver.has_folder:
             refusals.check_sharding(model, optimizers, ranks)
@@ -87,15 +90,15 @@ class Lifecycle:
         self.position = self.state.position
         self.pending = self.state.pending
         self.history = self.state.history
+        self.phases = self.state.phases
+        self.busy_with: set[str] = set()  # what keeps a newer run from taking over its folder
+        self.has_ended_well = False  # so that `restore_best` has acted
         self.captures = Captures(model)
         self.replicas = Replicas(model) if ranks.size > 1 and is_module(model) else None
         users = UserState(user_state)
         frozen = Frozen(model, users.modules, all_stay=not save_frozen)
         access = TrainingAccess(
             model=model,
-            parameter_catalog=ParameterCatalog(model, optimizers.groups),
-            optimizer=optimizers.first and optimizers.first.optimizer,
-            optimizers=tuple(rates.optimizer for rates in optimizers.together()),
             scaler=scaler if scaler is not None and scaler.is_enabled() else None,
             device=device_of(model, optimizers.first and optimizers.first.optimizer),
             history=self.state.history,
@@ -103,11 +106,11 @@ class Lifecycle:
             frozen=frozen,
             weights=_weights_of(model, optimizers, frozen, users),
             real_rates=optimizers.real,
-            counts_steps=optimizers.first is not None and optimizers.first.sees_updates,
+            **_access_to(optimizers, model),
         )
         self.sender = Sender(self.state, optimizers, ranks, host, access)
         self.wants = self.sender.wants
-        self.hooks = RunHooks(hooks, self.sender, self.state, self.captures, defaults, profile)
+        self.hooks = RunHooks(hooks, self.sender, self.state, self.captures, profile)
         self.rows = Rows(self.state, self.sender, optimizers, ranks)
         self.epoch_watch = EpochWatch(self.sender.wants, self.state)
         saver = saver or Saver()
@@ -120,6 +123,7 @@ class Lifecycle:
         self._autosave_due_at: int | None = None  # the count of attempted updates since which it has waited
         self._needed_at = -1  # the count of attempted updates at the last validation
         self._step_hooks: list[StepHooks] = []
+        self.at_the_end: list[Callable[[], Any]] = []  # what else lets go of torch
 
     @property
     def is_running(self) -> bool:
@@ -157,6 +161,7 @@ class Lifecycle:
             _LIVE[rates.optimizer] = ref(self)
         if not self.is_running:
             self.optimizers.record_given_groups()
+        self.serializer.built_frozen.take()
         self.hooks.claim()
 
     def open_and_resume(self, resume: Resume) -> Mapping[str, Any] | None:
@@ -167,12 +172,14 @@ class Lifecycle:
         if resume is True and not saver.has_folder:
             raise ValueError("resume=True needs a checkpoint_dir to look in. Pass one, or give resume a path.")
         self.claim()
-        choice, checkpoint = open_and_read(saver, resume, self.state.id, self.model, self.ranks)
+        if isinstance(saver, FolderSaver):
+            self._take_over(saver.folder.path)
+        choice, checkpoint = open_and_read(saver, resume, self.state.id, self.model, self.ranks, self.phases)
         loaded = None if checkpoint is None else self.load(checkpoint, str(choice.path))
         self.state.adopt_id(choice.run_id)
-        if isinstance(saver, FolderSaver):
+        if isinstance(saver, FolderSaver) and not self.phases.finished:
             if (choice.path or choice.passed_over) and saver.start_from(choice, checkpoint):
-                self.checkpoints.mark_as_saved()
+                self.checkpoints.mark_as_saved(choice.path)
             saver.check_room()
         return loaded
 
@@ -185,7 +192,7 @@ class Lifecycle:
         self.rows.forget()
         self.checkpoints.start_from(snapshot)
         if self.is_running:
-            self.optimizers.warn_of_other_rates()
+            self.optimizers.warn_of_other_options()
         return snapshot
 
     def begin(self, *, hook_steps: bool = False, **access: Any) -> None:
@@ -195,9 +202,10 @@ class Lifecycle:
         if hook_steps:
             self.hook_steps()
         self.state.clock.start()
+        self.has_ended_well = False
         self.hooks.open()
         self.sender.access.frozen.begin()  # after the hooks that freeze
-        self.optimizers.warn_of_other_rates()
+        self.optimizers.warn_of_other_options()
 
     def hook_steps(self, listener: Listener | None = None, clip_norm: float | None = None) -> None:
         """Have the optimizers' own `step` drive the updates."""
@@ -218,6 +226,69 @@ class Lifecycle:
         self.checkpoints.finish_announcing()
         if self.state.stopped and not self.position.awaits_the_epochs_end:
             ending.call_periodic_hooks(self.sender, self.position.epoch)
+
+    # Phases
+
+    def use(self, optimizers: Optimizers, was_closed: bool = False) -> None:
+        """Begin a new phase with these, in a run that is not running. `was_closed` is by the script itself."""
+        file = self._end_the_phase() if self.phases.awaited is None else None
+        limits = self.access.max_epochs, self.access.max_steps
+        self.phases.end(Ended(file, self.position.epoch, limits, was_closed))
+        self.follow(optimizers)
+        self.state.clear_stop()
+        self.serializer.built_frozen.take(anew=True)
+
+    def follow(self, optimizers: Optimizers) -> None:
+        """Put these in the place of the run's optimizers."""
+        self.optimizers.become(optimizers)
+        self.optimizers.keep_a_journal(self.state.note)
+        if self.access.weights:
+            self.access.weights.use([rates.optimizer for rates in optimizers])
+        self.rollbacks.start_a_phase()
+        self.sender.update_access(**_access_to(self.optimizers, self.model))
+        self.sender.scored.counts_steps = self.access.counts_steps
+        self.sender.use_host(self.sender.given_host)
+        self.sender.forget_unfinished()
+        names = " and ".join(type(rates.optimizer).__name__ for rates in optimizers)
+        self.state.note("use", f"phase {len(self.phases.ended) + 1} begins, with {names}")
+
+    def check_fit(self, optimizers: Optimizers) -> None:
+        """Raise if the run could not go on with these."""
+        self.check_owner()
+        self.sender.check_hooks_fit(optimizers)
+        if self.has_folder:
+            refusals.check_sharding(self.model, optimizers, self.ranks)
+
+    def pass_over_the_phase(self, limits: Limits) -> None:
+        """In place of a loop of a finished phase, whose last checkpoint has been loaded: end as that did."""
+        self.finish()
+        self.phases.check_loop(limits)
+        ending.restore_the_best(self.sender)
+
+    def _end_the_phase(self) -> str | None:
+        """Make up for what an untidy end has left undone. Returns the name of the phase's last checkpoint."""
+        if self.has_folder and not self.checkpoints.name_of_this_moment():
+            try:
+                self.open_and_resume(False)
+                self.save_last(marked=True)
+            finally:
+                self.finish()
+        if not self.has_ended_well and self.position.epoch:
+            ending.restore_the_best(self.sender)
+            self.has_ended_well = True
+        return self.checkpoints.name_of_this_moment() if self.has_folder else None
+
+    def _take_over(self, folder: Path) -> None:
+        """From a run that is open but idle, as after a notebook's set-up cell."""
+        key = folder.resolve(), threading.get_ident()
+        earlier = _IN_FOLDERS.get(key)
+        if earlier and earlier is not self and earlier.is_running and not earlier.busy_with:
+            try:
+                if not earlier.hooks.owners.lost:
+                    earlier.checkpoints.save_any_progress()
+            finally:
+                earlier.finish("interrupted")
+        _IN_FOLDERS[key] = self
 
     # Epochs
 
@@ -413,11 +484,15 @@ class Lifecycle:
             self.hooks.close()
             while self._step_hooks:
                 self._step_hooks.pop().remove()
+            while self.at_the_end:
+                self.at_the_end.pop()()
             if was_running:
                 ending.complete(self.sender, self.checkpoints, not self.hooks.owners.lost, reason, error, left_early)
         finally:
             self.state.clock.stop()
             if was_running:
+                self.has_ended_well = error is None and (reason is None or left_early)
+                self.serializer.built_frozen.leave()
                 self.optimizers.record_own_groups()
             self.checkpoints.close()
 
@@ -466,6 +541,16 @@ class Lifecycle:
         pending.epoch_done()
         self.position.leave_epoch()
         self.sender.close_scope("epoch")
+
+
+def _access_to(optimizers: Optimizers, model: Any) -> dict[str, Any]:
+    first = optimizers.first
+    return {
+        "parameter_catalog": ParameterCatalog(model, optimizers.groups),
+        "optimizer": first and first.optimizer,
+        "optimizers": tuple(rates.optimizer for rates in optimizers.together()),
+        "counts_steps": first is not None and first.sees_updates,
+    }
 
 
 def _weights_of(model: Any, optimizers: Optimizers, frozen: Frozen, users: UserState) -> Any:

@@ -49,7 +49,7 @@ class LoopEvents:
         self.emitted: set[Need] = set()
         self.is_checked = False
         self._run = run
-        self._host = run.sender.host  # with all that the loop may send
+        self._host = run.sender.given_host  # with all that the loop may send
         self._lacks: Lacks = {}  # of the loop in hand
         self._seen: set[Need] = set()
 
@@ -66,6 +66,11 @@ class LoopEvents:
         self._tell_the_run(self.is_checked)
         self._admit_all()
         self.check_steps_are_counted()
+
+    def forget_the_loop(self) -> None:
+        """The next may be of another kind."""
+        self._lacks = {}
+        self._tell_the_run(self.is_checked)
 
     def check(self) -> None:
         """The loop has shown what it sends, so a hook that needs more is refused."""

@@ -40,6 +40,7 @@ class Optimizers:
             self.by_name[name] = Rates(
                 bare_optimizer(member), schedule, unit == "step", hosted, name in with_own_scheduler, writes_lr
             )
+        self.unit = unit
         self.first = next(iter(self.by_name.values()), None)
         self.are_joint = isinstance(optimizer, list | tuple)  # and so make one update together
         self.counter = self.first  # whose steps are the run's
@@ -58,6 +59,17 @@ class Optimizers:
     def keep_a_journal(self, note: Callable[[str, str], None]) -> None:
         for rates in self:
             rates.note = note
+
+    def clear_cuts_of(self, optimizer: Any) -> None:
+        """Of those that go on into a new phase as `optimizer`."""
+        staying = list(map(bare_optimizer, _by_name(optimizer).values()))
+        for rates in self:
+            if any(rates.optimizer is one for one in staying):
+                rates.clear_cuts()
+
+    def become(self, others: Optimizers) -> None:
+        """In place, since all parts of the run hold this object."""
+        vars(self).update(vars(others))
 
     def together(self) -> list[Rates]:
         """The first, with those that are part of its update."""
@@ -222,9 +234,9 @@ class Optimizers:
                 )
         return None
 
-    def warn_of_other_rates(self) -> None:
+    def warn_of_other_options(self) -> None:
         for rates in self:
-            rates.warn_of_another_rate()
+            rates.warn_of_other_options()
 
     def load_state_dict(self, state: Mapping[str, Any], changes: Sequence[Change], step: int, epochs_done: int) -> None:
         """`changes` lead from the original schedule to the saved one, where that was code and is not stored."""

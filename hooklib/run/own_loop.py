@@ -16,12 +16,15 @@ from hooklib.run.diagnostics import RepeatedEpoch
 from hooklib.run.host import ON_AN_ITERATOR
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.loop_events import Kinds, LoopEvents
+from hooklib.run.optimizers import Optimizers
+from hooklib.run.phases import Limits
 from hooklib.run.place import Place, ResumeAt
 from hooklib.run.plain_steps import StepListener
 from hooklib.run.reports import Reports
 from hooklib.run.saving.checkpoints import Resume
 from hooklib.run.saving.snapshot import Snapshot
 from hooklib.run.signals import Signalled, Signals
+from hooklib.run.strangers import Strangers
 from hooklib.run.way_out import WayOut
 
 E = TypeVar("E", bound=e.TrainingEvent)
@@ -33,8 +36,11 @@ __tracebackhide__ = True
 class OwnLoop:
     """Puts together what is behind a `Run`."""
 
-    def __init__(self, run: Lifecycle, emits: Kinds) -> None:
+    def __init__(self, run: Lifecycle, emits: Kinds, clip_norm: float | None) -> None:
         self._run = run
+        self._clip_norm = clip_norm
+        self._strangers = Strangers([])
+        self._was_closed = False  # by the script itself, since the last loop
         self._signals = Signals(run.ranks)
         self._events = LoopEvents(run, emits)
         self.body = Body(run, self._events)
@@ -45,18 +51,30 @@ class OwnLoop:
         self._kind: Kind | None = None  # of the loop that the user is in, or has left
         self._course: Course | None = None
         self._was_resumed = False
+        self._stop_cleared = False
+        self._has_gone_on = False  # after it had ended
         self._repeated: RepeatedEpoch | None = None
         self._marker = next((kind for kind in e.STEP_EVENTS if kind in emits), None)  # the event that starts a batch
         self._attempts = run.position.attempts  # at the last emitted `BatchCompleted`
 
-    def start(self, resume: Resume, clip_norm: float | None) -> None:
+    def start(self, resume: Resume) -> None:
+        """Open the run, at first or again. In a phase that the saved run had finished, it stays closed."""
         run = self._run
         try:
             run.checkpoints.include(self._place)
-            if (run.has_folder or resume) and (checkpoint := run.open_and_resume(resume)):
+            checkpoint = run.open_and_resume(resume) if run.has_folder or resume or run.phases.awaited else None
+            if run.phases.finished:
+                run.finish()
+                return
+            if checkpoint:
+                self._kind = None
                 self._start_from(checkpoint)
+            if self._stop_cleared:
+                self.clear_stop()
             run.claim()
-            run.hook_steps(self._listener, clip_norm)
+            run.hook_steps(self._listener, self._clip_norm)
+            self._strangers = Strangers([rates.optimizer for rates in run.optimizers if rates.sees_updates])
+            run.at_the_end.append(self._strangers.stop)
             run.begin()
             if run.has_folder:
                 run.check_can_save()
@@ -68,27 +86,105 @@ class OwnLoop:
     def close(self) -> None:
         self.way_out.close(self._wrap_up if self._kind else None, self._check_at_the_end)
 
+    def close_for_the_script(self) -> None:
+        phases = self._run.phases
+        if phases.awaited and not (phases.finished and phases.finished.was_closed):
+            phases.refuse()
+        self._was_closed = True
+        self.close()
+
+    def use(self, build: Callable[[], Optimizers]) -> None:
+        run = self._run
+        if "loop" in run.busy_with and run.is_running:
+            raise ValueError(
+                "run.use belongs between two loops. End this one, and go on in a second with a higher limit."
+            )
+        optimizers = build()
+        run.check_fit(optimizers)
+        self.way_out.close_the_phase(self.close, was_left=self._kind is not None)
+        run.use(optimizers, self._was_closed)
+        self._was_closed = False
+        self.body.follow_the_optimizers()
+        self._place.start_a_phase()
+        self._listener = StepListener(run, self.body, self._place, self._events, self._signals)
+        self.way_out.come_back(to_the_last_weights=False)
+        if not run.phases.awaited:
+            self._go_on()
+
+    def clear_stop(self) -> None:
+        """Also that of a checkpoint which is still to be loaded."""
+        self._run.state.clear_stop()
+        self._stop_cleared = self._run.phases.awaited is not None and not self._run.phases.finished
+
+    def _go_on(self) -> None:
+        """Open a run that has ended."""
+        run = self._run
+        body = self.body
+        if body.section is Section.PASS and body.losses and not body.has_updated and self.way_out.has_raised:
+            warn(
+                f"The run is not exact: batch {run.position.batch} was cut off before its update, and is not repeated. "
+                "For the exact run, resume from a checkpoint."
+            )
+        run.sender.forget_unfinished()
+        run.rows.forget()
+        self._events.forget_the_loop()
+        self.body.passes_are_steps = False
+        self._listener.expect_a_first_update()
+        self.way_out.come_back(to_the_last_weights=True)
+        self._has_gone_on = True
+        self.start(resume=False)
+        if self.way_out.in_with:
+            self.way_out.enter_with()
+
+    def _is_needed(self, course: Course, limits: Limits) -> bool:
+        """Make the run ready for a loop with these `limits`, unless that is to yield nothing."""
+        run = self._run
+        self._was_closed = False
+        if run.phases.finished:
+            run.phases.check_loop(limits)
+            self.start(resume=False)
+            run.pass_over_the_phase(limits)
+            return False
+        if not run.is_running and not run.phases.awaited and run.has_ended_well and course.is_over():
+            course.say_nothing_is_left("run")
+            return False
+        if not run.is_running:
+            self._go_on()
+        if course.is_beyond_its_limit() and not self._place.has_begun:
+            course.say_nothing_is_left("run")
+            self.way_out.close(None, self._check_at_the_end, may_go_on=True)
+            return False
+        run.sender.update_access(max_epochs=limits[0], max_steps=limits[1])
+        return True
+
     # The loops
 
     def epochs(self, n: int) -> Iterator[int]:
-        self._run.sender.update_access(max_epochs=n)
+        course = Course(self._run, self._signals, max_epochs=n)
+        if not self._is_needed(course, (n, None)):
+            return iter(())
         self._events.begin(no_epochs=None)
-        return self._driven("epochs", Course(self._run, self._signals, max_epochs=n), self._epochs)
+        return self._driven("epochs", course, self._epochs)
 
     def steps(self, n: int) -> Iterator[int]:
         run = self._run
         if any(rates.pure and not rates.per_step for rates in run.optimizers):
             raise ValueError("The schedule counts epochs, and run.steps has only one. Pass schedule_unit='step'.")
-        self._go_by_steps(n)
+        course = Course(run, self._signals, max_passes=n)
+        if not self._is_needed(course, (None, n)):
+            return iter(())
+        self._go_by_steps()
         self._events.begin(no_epochs="under run.steps the whole run is one epoch")
-        return self._driven("steps", Course(run, self._signals, max_passes=n), self._steps)
+        return self._driven("steps", course, self._steps)
 
     def batches_by_steps(self, data: Any, n: int) -> Iterator[Any]:
-        if self._kind == "epochs" and self.body.section is not Section.OUTSIDE:
+        if self._kind == "epochs" and "loop" in self._run.busy_with and self._run.is_running:
             raise ValueError("run.batches(data, steps=n) is a loop by itself. Inside run.epochs, leave steps out.")
-        self._go_by_steps(n)
-        self._events.begin(no_epochs=ON_AN_ITERATOR if isinstance(data, Iterator) else None)
         course = Course(self._run, self._signals, max_steps=n)
+        if not self._is_needed(course, (None, n)):
+            return iter(())
+        self._go_by_steps()
+        self._events.begin(no_epochs=ON_AN_ITERATOR if isinstance(data, Iterator) else None)
         return self._driven("batches", course, lambda course, resume_at: self._by_steps(course, resume_at, data, n))
 
     def batches(self, data: Any) -> tuple[Generator[Any, None, None], int | None]:
@@ -105,6 +201,7 @@ class OwnLoop:
             self.way_out.refuse(ValueError(message), on_all_ranks=True)
         with self._errors_of_the_data():
             count = self._place.batches.open(data, sets_epoch=False)
+        self._hold_signals(has_passes=True)
         return self._passes(self._course), count
 
     def _driven(
@@ -115,10 +212,10 @@ class OwnLoop:
         if not run.sender.has_opened("epoch"):
             run.state.clock.start()  # the time since `attach` was not training
         try:
-            if run.has_folder:
-                self._signals.install()
-            if self._kind:  # an earlier loop was left, inside `with run:`
-                self._wrap_up()
+            run.busy_with.add("loop")
+            self._hold_signals(has_passes=kind != "epochs")
+            if self._kind:  # an earlier loop was left
+                self._wrap_up(goes_on=True)
             self._kind = kind
             self._course = course
             self._listener.looks_after = True
@@ -126,6 +223,7 @@ class OwnLoop:
             self._kind = None
             self.close()
         except Signalled as signalled:
+            self._place.leave()
             course.interrupt(signalled)
         except GeneratorExit:
             if run.is_running and self._course is course:
@@ -135,10 +233,20 @@ class OwnLoop:
             self._signals.restore()
             run.finish(error=error)
             raise
+        finally:
+            if self._course is course:
+                run.busy_with.discard("loop")
+
+    def _hold_signals(self, has_passes: bool) -> None:
+        """Without a folder, only Ctrl-C waits, and only where a safe point is near."""
+        if self._run.has_folder:
+            self._signals.install()
+        elif has_passes and self._run.ranks.size == 1:
+            self._signals.install(only_ctrl_c=True)
 
     def _epochs(self, course: Course, resume_at: ResumeAt | None) -> Iterator[int]:
         run = self._run
-        resume_at = self._go_on_by_epochs(resume_at)
+        resume_at = self._go_on_by_epochs(course, resume_at)
         for epoch in course.epochs():
             self._start_epoch(resume_at, has_top=True)
             resume_at = None
@@ -151,7 +259,7 @@ class OwnLoop:
 
     def _by_steps(self, course: Course, resume_at: ResumeAt | None, data: Any, n: int) -> Iterator[Any]:
         run = self._run
-        resume_at = self._go_on_by_epochs(resume_at)
+        resume_at = self._go_on_by_epochs(course, resume_at)
         for _ in course.epochs():
             self._start_epoch(resume_at, has_top=False)
             resume_at = None
@@ -171,9 +279,11 @@ class OwnLoop:
             with self._errors_of_the_data():
                 yield from self._place.batches.passes(course)
         except Signalled as signalled:  # it would go through the loop's body, and never reach `run.epochs`
+            self._place.leave()
             course.interrupt(signalled)
         except BaseException as error:
-            if run.position.epoch == epoch and self.body.section in (Section.BETWEEN, Section.PASS):
+            is_current = self._course is course and run.position.epoch == epoch
+            if is_current and self.body.section in (Section.BETWEEN, Section.PASS):
                 self.body.was_left = True
                 self.way_out.has_failed = not isinstance(error, GeneratorExit)
             raise
@@ -188,8 +298,10 @@ class OwnLoop:
             if position.epoch and not position.attempts:
                 run.state.merge_epochs()
             position.count_passes(position.step)
-        if run.stopped and not body.reports_to_repeat:
-            warn(f"The run has stopped, so there are no more steps: {run.history.stop_reason}")
+        if (run.stopped and not body.reports_to_repeat) or (
+            course.is_over() and position.passes and not self._has_gone_on
+        ):
+            course.say_nothing_is_left("run")
         self._events.add(e.BatchCompleted)
         for _ in course.epochs():
             body.start_passes()
@@ -210,12 +322,12 @@ class OwnLoop:
         while position.passes is not None and position.passes < (self._run.access.max_steps or 0):
             yield position.passes + 1, False
 
-    def _go_by_steps(self, n: int) -> None:
+    def _go_by_steps(self) -> None:
         first = self._run.optimizers.first
         self.body.passes_are_steps = first is None or not first.sees_updates
-        self._run.sender.update_access(max_steps=n, counts_steps=True)
+        self._run.sender.update_access(counts_steps=True)
 
-    def _go_on_by_epochs(self, resume_at: ResumeAt | None) -> ResumeAt | None:
+    def _go_on_by_epochs(self, course: Course, resume_at: ResumeAt | None) -> ResumeAt | None:
         """End the open epoch if it is done. Returns where it goes on, if it is not."""
         run = self._run
         position = run.position
@@ -223,17 +335,19 @@ class OwnLoop:
         position.count_passes(None)
         if position.in_epoch and (resume_at == "end" or (resume_at is None and position.reported)):
             run.end_epoch()
-        if run.stopped and not position.in_epoch:
-            warn(f"The run has stopped, so there are no more epochs: {run.history.stop_reason}")
+        if course.is_over() and (run.stopped or (position.epoch and not self._has_gone_on)):
+            course.say_nothing_is_left("run")
         if not position.in_epoch:
             return None
-        if self._was_resumed and position.epoch_has_update and not has_its_place and not self._place.has_a_loader():
+        goes_on = self._was_resumed or self._has_gone_on
+        if goes_on and position.epoch_has_update and not has_its_place and not self._place.has_a_loader():
             self._repeated = RepeatedEpoch(position)
         return resume_at
 
     def _start_epoch(self, resume_at: ResumeAt | None, has_top: bool) -> None:
         self._place.start_epoch(resume_at, has_top)
         self._listener.start_a_round()
+        self._strangers.start_epoch()
 
     def _end_pass(self) -> None:
         run = self._run
@@ -244,6 +358,7 @@ class OwnLoop:
             run.pending.epoch_done()  # the one epoch ends only with the loop
             if run.position.passes % _ROUND == 0:
                 run.optimizers.review_counter()
+                self._strangers.check(mid_epoch=True)
 
     def _leave_the_batches(self) -> None:
         """The body goes on after a `break` out of `run.batches`."""
@@ -262,6 +377,7 @@ class OwnLoop:
             )
         if self.body.section in (Section.BETWEEN, Section.PASS):
             self._leave_the_batches()
+        self._strangers.check(mid_epoch=False)
         if not run.access.counts_steps and not self._was_resumed and not run.stopped:
             self._events.check()
         if self._kind != "steps":
@@ -270,11 +386,11 @@ class OwnLoop:
             self._repeated.after_epoch()
         self._place.end_epoch()
 
-    def _wrap_up(self) -> None:
+    def _wrap_up(self, goes_on: bool = False) -> None:
         """The loop was left. A pass that has made its update is done, and so is an epoch that has been reported."""
         run = self._run
         body = self.body
-        if body.section is Section.PASS and (body.has_updated or (run.stopped and body.has_trained())):
+        if body.section is Section.PASS and (body.has_updated or ((run.stopped or goes_on) and body.has_trained())):
             self._end_pass()
         is_reported = self._place.resume_at() == "end"
         if is_reported and not run.stopped and self._place.may_be_inside_an_epoch():
@@ -287,7 +403,7 @@ class OwnLoop:
         run = self._run
         if self._repeated:
             self._repeated.at_the_end()
-        if run.position.epoch and not run.stopped and not self._was_resumed:
+        if run.position.epoch and not run.stopped and not (self._was_resumed or self._has_gone_on):
             self._events.check()
             if run.history.rows and not run.hooks.metrics_are_known:
                 run.check_metrics()
@@ -323,18 +439,23 @@ class OwnLoop:
         if self.body.was_left:
             self._leave_the_batches()
         self._listener.start_a_round()
+        with run.checkpoints.saving_before_a_refusal():
+            self._strangers.check(mid_epoch=self.body.section is Section.PASS)
         if self._kind:
             self._reports.report_in_a_loop(means)
             if run.stopped:
                 self.way_out.before_a_break()
         elif self._reports.report_outside(means, self._events.check):
+            self._strangers.start_epoch()
             self.way_out.end_if_signalled()
             run.save_if_due()
 
     def baseline(self, means: Mapping[str, Mean]) -> None:
         position = self._run.position
         has_begun = bool(position.epoch or position.attempts)
-        if self._was_resumed and (has_begun or self._run.history.rows):
+        if not self._run.is_running or (
+            (self._was_resumed or self._has_gone_on) and (has_begun or self._run.history.rows)
+        ):
             return
         if has_begun:
             raise ValueError("run.baseline comes before the loop and its first update. Later values go to run.report.")
@@ -392,4 +513,5 @@ class OwnLoop:
         self._place.load_state_dict(snapshot)
         self._reports.start_from(snapshot)
         self._listener.expect_a_first_update()
+        self._has_gone_on = False
         self._was_resumed = bool(self._run.position.epoch or self._run.history.rows)

@@ -13,6 +13,7 @@ from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.loop_events import LoopEvents
 from hooklib.run.saving.snapshot import Snapshot
 from hooklib.run.signals import Signals
+from hooklib.run.state import Phase
 
 if TYPE_CHECKING:
     from hooklib.run.batches import Batches
@@ -67,7 +68,8 @@ class Place:
         if body.section is Section.OUTSIDE and not self._run.position.in_epoch:
             return "next"
         if body.section is Section.OUTSIDE:
-            return "end" if self._run.access.max_steps is None else "passes"
+            goes_by_steps = self._run.access.max_steps is not None or self._run.position.phase is Phase.CUT_SHORT
+            return "passes" if goes_by_steps else "end"
         if body.section in (Section.BETWEEN, Section.PASS) or self.is_repeating_the_top:
             return "passes"
         if body.section is Section.BOTTOM:
@@ -101,9 +103,10 @@ class Place:
         """A loop begins. What the script has drawn or cleared since a load is put back. Returns where it goes on."""
         run = self._run
         resume_at = self.resume_at()
-        if self.has_begun and resume_at == "passes":  # it was left, and goes on as if resumed
-            with self.as_it_was_left():
-                self.load_state_dict(self.state_dict() | {"world_size": run.ranks.size})
+        if self.has_begun and resume_at in ("top", "passes"):  # it was left, and goes on as if resumed
+            self._reload()
+        elif self._as_left:
+            landmark.go_back_to(run, self._as_left)
         if "streams" in self.saved and resume_at:
             self.go_back_to_the_load()
         if self._gradients:
@@ -116,6 +119,21 @@ class Place:
         self._as_left = None
         self.forget_the_load()
         return resume_at
+
+    def start_a_phase(self) -> None:
+        """The streams go on from where the script has brought them."""
+        self._as_left = self._as_loaded = None
+        self._gradients = {}
+        if self._start:
+            now = landmark.take(self._run)
+            self._start = {**self._start, "groups": now["groups"], "schedulers": now["schedulers"]}
+
+    def _reload(self) -> None:
+        data = self._batches and self._batches.feed and self._batches.feed.original
+        with self.as_it_was_left():
+            self.load_state_dict(self.state_dict() | {"world_size": self._run.ranks.size})
+        if self._batches:
+            self._batches.left_in = data
 
     def go_back_to_the_load(self) -> None:
         if self._as_loaded:
@@ -164,7 +182,7 @@ class Place:
         if self.is_repeating_the_top:
             self.batches.put_back()
             self._body.enter(Section.BETWEEN)
-        self._as_left = landmark.take(self._run)
+        self._as_left = self._as_left or landmark.take(self._run)
 
     @contextmanager
     def as_it_was_left(self) -> Iterator[None]:

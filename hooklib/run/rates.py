@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 from attrs import define
 
-from hooklib.backend.param_groups import Group, write
+from hooklib.backend.param_groups import Group, options_of, write
 from hooklib.backend.schedulers import TorchSchedule, is_torch_scheduler
 from hooklib.backend.wrappers import has_rates, has_step_hooks
 from hooklib.core import checks
@@ -86,6 +86,8 @@ class Rates:
         self._cuts_applied = False
         self._restarted = False  # and no update has used t = 0 yet
         self._unanswered: list[Mapping[str, Any]] = []  # a resumed run's groups, until a hook sets a rate
+        self._options = list(map(options_of, optimizer.param_groups))  # as the script built them
+        self._other_options: list[str] = []  # than a resumed run's
         self._needs_a_look = False  # whether an update needs more than a quick check at the groups
         self._start_from_earlier_runs()
 
@@ -204,6 +206,7 @@ class Rates:
             "restarted": self._restarted,
             "used": self.used,
             "groups": [{name: getattr(rate, name) for name in (*_SAVED, "built")} for rate in self._rates],
+            "options": self._options,
             "per_step": self.per_step,
             "loop_writes": self._loop_writes,
             "scheduler": type(self.torch.scheduler).__name__ if self.torch else None,
@@ -217,6 +220,7 @@ class Rates:
         self.refresh()
         self._loop_writes = state["loop_writes"]
         self._unanswered = [] if self._writes_lr else list(state["groups"])
+        self._compare_options(state.get("options"))
         self.t = state["t"]
         self._restarted = state["restarted"]
         self.used = state["used"]
@@ -240,20 +244,46 @@ class Rates:
         del self.optimizer.param_groups[index]
         del self._rates[index : index + 1]
 
-    def warn_of_another_rate(self) -> None:
-        """Say so if the user has changed `lr` in their code, and a resume has overruled it."""
+    def follow_the_script(self, start: dict[str, Any] | None) -> str | None:
+        """After a load: take up other arguments of the torch scheduler, which was built with this `start`."""
+        change = self.torch.rebuild(start) if self.torch else None
+        if change:
+            self._unanswered = []
+            self._adopt()
+        return change
+
+    def clear_cuts(self) -> None:
+        self.refresh()
+        for rate in self._rates:
+            rate.factor = 1.0
+        self._show()
+
+    def warn_of_other_options(self) -> None:
+        """Say so if the user has changed `lr` or another option in their code, and a resume has overruled it."""
+        differences, self._other_options = self._other_options, []
         saved_groups, self._unanswered = self._unanswered, []
+        remedy = "The saved options go on. To change one, have a hook return it in parameter_group_updates."
         for rate, saved in zip(self._rates, saved_groups, strict=False):
-            if saved["built"] is None:
-                continue
             real = saved["scheduled"] * saved["stretch"] * saved["factor"]
             known = [saved["built"], saved["base"] * saved["stretch"], saved["scheduled"], real]
-            if not any(math.isclose(rate.built, lr, rel_tol=1e-6) for lr in known):
-                warn(
-                    f"The optimizer was built with lr={rate.built:.4g}, but the saved run's with {saved['built']:.4g}. "
-                    f"The saved rate goes on. For the new one, add the hook set_lr({rate.built:.4g}) | on(ModelReady)."
-                )
-                return
+            if saved["built"] is not None and not any(math.isclose(rate.built, lr, rel_tol=1e-6) for lr in known):
+                differences.insert(0, f"lr={rate.built:.4g}, but the saved run's with {saved['built']:.4g}")
+                remedy = f"The saved options go on. For the new rate, add set_lr({rate.built:.4g}) | on(ModelReady)."
+                break
+        if differences:
+            warn(f"The optimizer was built with {'; with '.join(differences)}. {remedy}")
+
+    def _compare_options(self, saved: list[dict[str, Any]] | None) -> None:
+        """The optimizer has been loaded. An option that is now as the script wants it is no news."""
+        groups = zip(self._options, saved or (), map(options_of, self.optimizer.param_groups), strict=False)
+        differences = [
+            f"{name}={value}, but the saved run's with {earlier[name]}"
+            for built, earlier, now in groups
+            for name, value in built.items()
+            if name in earlier and value not in (earlier[name], now.get(name))
+        ]
+        self._other_options = list(dict.fromkeys([*self._other_options, *differences]))
+        self._options = saved or self._options
 
     # Keeping the groups and our record of them in agreement
 

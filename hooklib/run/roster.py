@@ -42,7 +42,6 @@ class RunHooks:
         sender: Sender,
         state: RunState,
         captures: Captures,
-        defaults: Iterable[TrainerHook],
         profile: bool,
     ) -> None:
         self.registry = as_registry(hooks)
@@ -53,7 +52,7 @@ class RunHooks:
         self._state = state
         self._captures = captures
         self._profile = profile
-        self._defaults = [handler for hook in defaults for handler in handlers(hook)]
+        self._defaults: list[Handler] = []
         self._given: WeakKeyDictionary[Entry, list[Handler]] = WeakKeyDictionary()  # with gates of this run's own
         self._admitted: dict[Handler, Handler | None] = {}  # each with the handler that runs in its place, if any does
         self._listed = 0  # how many entries the registry had
@@ -61,6 +60,10 @@ class RunHooks:
         self._unchecked: list[Handler] = []  # whose metrics have yet to be checked
         self._padding: list[Handler] = []
         subscribe(self.registry, self, self._given)
+
+    def set_defaults(self, hooks: Iterable[TrainerHook]) -> None:
+        """From the next claim on, these run too, unless the user has a hook of the same name."""
+        self._defaults = [handler for hook in hooks for handler in handlers(hook)]
 
     def claim(self) -> None:
         """Take over the hooks, and reset those that this run has not had. Their state may be loaded after this."""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import TracebackType
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 
 from hooklib.backend.ranks import Ranks
-from hooklib.core import checks
+from hooklib.core import checks, habits
 from hooklib.core import events as e
 from hooklib.core.directives import TrainingDirective
 from hooklib.core.dispatch.calling import merged
@@ -20,6 +20,7 @@ from hooklib.run.optimizers import Optimizers
 from hooklib.run.own_loop import OwnLoop
 from hooklib.run.reports import as_means
 
+Unit = Literal["epoch", "step"]
 T = TypeVar("T")
 E = TypeVar("E", bound=e.TrainingEvent)
 __tracebackhide__ = True
@@ -31,6 +32,8 @@ class Run:
     Args:
         lifecycle: The inside of the run.
         emits: The events that the loop has said it will `emit`.
+        clip_norm: As `attach` was given it.
+        writes_lr: Likewise.
 
     >>> run = hl.attach([hl.EarlyStopping("loss", patience=1)])
     >>> for epoch in run.epochs(10):
@@ -39,9 +42,18 @@ class Run:
     ([1.0, 0.0, 1.0], True)
     """
 
-    def __init__(self, lifecycle: Lifecycle, emits: tuple[type[e.TrainingEvent], ...] = ()) -> None:
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        emits: tuple[type[e.TrainingEvent], ...] = (),
+        *,
+        clip_norm: float | None = None,
+        writes_lr: bool = False,
+    ) -> None:
         self._run = lifecycle
-        self._loop = OwnLoop(lifecycle, emits)
+        self._loop = OwnLoop(lifecycle, emits, clip_norm)
+        self._writes_lr = writes_lr
+        self._can_go_on = False  # as a host's run or a copy cannot
         self._last_rates: list[float] = []  # in a copy, which has no optimizer
 
     @property
@@ -80,9 +92,12 @@ class Run:
         return self._run.stopped
 
     def epochs(self, n: int) -> Iterator[int]:
-        """The epoch numbers up to `n`, until a hook says stop. At its end, or at a `break`, the run is closed."""
+        """The epoch numbers up to `n`, until a hook says stop. At its end, or at a `break`, the run is closed.
+
+        Like `batches` and `steps`, it goes on with a run that has ended or was interrupted. `n` is a total.
+        """
         checks.whole_number("The number of epochs", n)
-        self._check_open()
+        self._check_can_go_on()
         return self._loop.epochs(n)
 
     def batches(self, data: Iterable[T], *, steps: int | None = None) -> Iterator[T]:
@@ -104,9 +119,10 @@ class Run:
         >>> run.history["step"], run.history.columns
         ([3, 6, 7], ['epoch', 'step', 'train_loss', 'lr'])
         """
-        self._check_open()
         if steps is not None:
+            self._check_can_go_on()
             return self._loop.batches_by_steps(data, checks.whole_number("The number of steps", steps))
+        self._check_open()
         passes, count = self._loop.batches(data)
         return passes if count is None else _Counted(passes, count)
 
@@ -123,7 +139,7 @@ class Run:
         4
         """
         checks.whole_number("The number of steps", n)
-        self._check_open()
+        self._check_can_go_on()
         return self._loop.steps(n)
 
     def loss(self, loss: T, *, weight: Any = None) -> T:
@@ -147,7 +163,7 @@ class Run:
             row: Metrics by name, for names that cannot be keywords.
             values: Metrics by name.
         """
-        self._check_open()
+        self._check_can_go_on()
         self._loop.baseline(as_means(row, values, self._run.ranks))
 
     def report(self, row: Mapping[str, Any] | None = None, **values: Any) -> None:
@@ -159,6 +175,8 @@ class Run:
             row: Metrics by name, for names that cannot be keywords.
             values: Metrics by name. Each is a number, a NumPy scalar, a tensor of one element or a `Mean`.
         """
+        if self._run.phases.awaited:
+            return
         self._check_open()
         self._loop.report(as_means(row, values, self._run.ranks))
 
@@ -179,9 +197,43 @@ class Run:
     @contextmanager
     def validating(self) -> Iterator[None]:
         """Put this around your validation, for `around("validation")` hooks and for the weights of `EMA`."""
-        self._check_open()
-        with self._loop.validating():
+        if not self._run.phases.awaited:
+            self._check_open()
+        with nullcontext() if self._run.phases.awaited else self._loop.validating():
             yield
+
+    def use(self, optimizer: Any, scheduler: Any = None, *, schedule_unit: Unit | None = None) -> None:
+        """Between two loops, begin a new phase, with the same history, best values and folder.
+
+        The stop, the cuts and the counts of bad checks start afresh. Epochs and steps count on.
+
+        Args:
+            optimizer: The phase's optimizer, or several, as for `attach`.
+            scheduler: Its torch scheduler or pure schedule, which starts here.
+            schedule_unit: Whether that moves with each "epoch" or each "step". By default, as in the last phase.
+
+        >>> run = hl.attach([], model=model, optimizer=optimizer)
+        >>> list(run.epochs(2))
+        [1, 2]
+        >>> run.use(torch.optim.AdamW(model.parameters()))
+        >>> list(run.epochs(4)), run.lr
+        ([3, 4], [0.001])
+        """
+        if not self._can_go_on:
+            raise ValueError("Only a run that attach has made can be given another optimizer.")
+        if optimizer is None:
+            raise TypeError("run.use takes the new phase's optimizer, not None.")
+        earlier = self._run.optimizers
+
+        def build() -> Optimizers:
+            earlier.clear_cuts_of(optimizer)
+            return Optimizers(optimizer, scheduler, schedule_unit or earlier.unit, True, writes_lr=self._writes_lr)
+
+        self._loop.use(build)
+
+    def clear_stop(self) -> None:
+        """Let a run that a hook has stopped go on in its next loop."""
+        self._loop.clear_stop()
 
     def state_dict(self) -> dict[str, Any]:
         """All that a resume needs, with the state of the model, optimizer, scheduler and scaler if given."""
@@ -194,19 +246,24 @@ class Run:
 
     def close(self) -> None:
         """Save, send `RunCompleted`, and take the run off the optimizer. A second call does nothing."""
-        self._loop.close()
+        self._loop.close_for_the_script()
 
     def __enter__(self) -> Self:
-        self._check_open()
+        self._check_can_go_on()
         self._loop.way_out.enter_with()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._loop.way_out.in_with = False
+        self._loop.way_out.leave_with()
         if error is None:
             self.close()
         else:
             self._loop.way_out.fail(error)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise habits.no_attribute("A run", name)
 
     def __repr__(self) -> str:
         position = self._run.position
@@ -220,12 +277,18 @@ class Run:
             raise TypeError("A run that is open cannot be pickled or copied. Close it first, or take its state_dict().")
         return _closed, (self._run.sender.host.name, self._run.serializer.record(), self.lr)
 
+    def _check_can_go_on(self) -> None:
+        self._run.check_owner()
+        if not self._can_go_on:
+            self._check_open()
+
     def _check_open(self) -> None:
         self._run.check_owner()
         if not self._run.is_running:
-            raise ValueError(
-                "This run is closed. Attach a new one; to go on from here, give it this one's state_dict()."
+            remedy = (
+                "Go on with run.epochs or run.steps, or attach a new one" if self._can_go_on else "Attach a new one"
             )
+            raise ValueError(f"This run is closed. {remedy}. Final scores go into run.history.summary.")
 
 
 class _Counted(Generic[T]):

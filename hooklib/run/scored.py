@@ -18,7 +18,7 @@ class Scored:
         self.is_validating = False
         self.hidden: Mapping[str, Any] = {}  # the live weights, while an average is swapped in
         self._position = position
-        self._counts_steps = counts_steps
+        self.counts_steps = counts_steps
         self._by_name: dict[str, Weights | None] = {}
         self._validated_at: int | None = None
         self._is_reported = False  # whether that validation has had its row
@@ -80,4 +80,4 @@ class Scored:
         return None if self._lent_at == self._now() and read(name).split != "train" else "live"
 
     def _now(self) -> int:
-        return self._position.step if self._counts_steps else max(self._position.epoch, 1)
+        return self._position.step if self.counts_steps else max(self._position.epoch, 1)

@@ -67,10 +67,18 @@ class Sender:
         )
 
     def use_host(self, host: Host) -> None:
+        self.given_host = host
         self.host = limited_by(host, self._optimizers, is_module(self.access.model))
 
     def admits(self, handler: Handler) -> bool:
         return admits(self.host, handler, self._optimizers)
+
+    def check_hooks_fit(self, optimizers: Optimizers) -> None:
+        """Raise for a hook that could not work with these in place of the run's."""
+        host = limited_by(self.given_host, optimizers, is_module(self.access.model))
+        for handler in self.wants.handlers:
+            if handler.name != "padding":
+                admits(host, handler, optimizers)
 
     def can_send(self, need: Need) -> bool:
         return can_send(self.host, need)
@@ -80,6 +88,7 @@ class Sender:
         first = self._optimizers.first
         access = object.__new__(TrainingAccess)  # as `evolve` would, which is too slow for every row
         vars(access).update(vars(self.access), metrics=self._state.metrics, scheduler=first and first.scheduler)
+        vars(access)["phase"] = len(self._state.phases.ended)
         vars(access).update(changes)
         self.access = access
 

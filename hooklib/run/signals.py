@@ -26,14 +26,14 @@ class Signals:
         self._polls = 0
         self._earlier: dict[int, Any] = {}
 
-    def install(self) -> None:
+    def install(self, only_ctrl_c: bool = False) -> None:
         if self._key:
             return
         self.needs_polling = self._ranks.size > 1  # another rank may have had one
         self._key = f"hooklib/signal/{self._ranks.on_first(lambda: os.urandom(8).hex())}"
         if threading.current_thread() is threading.main_thread():
             _INSTALLED.append(self)
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT,) if only_ctrl_c else (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):
                     self._earlier[number] = signal.signal(number, self._receive)
 
@@ -45,6 +45,11 @@ class Signals:
                 signal.signal(*self._earlier.popitem())
             if self in _INSTALLED:
                 _INSTALLED.remove(self)
+
+    def forget(self) -> None:
+        """The run goes on after the one that came."""
+        self.received = None
+        self.needs_polling = False
 
     def pass_on(self) -> None:
         """Once the run is saved and the handlers are restored, call the script's own, as one that requeues the job."""

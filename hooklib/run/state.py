@@ -19,6 +19,7 @@ from hooklib.run.clock import StepClock, Stopwatch
 from hooklib.run.history.history import History
 from hooklib.run.history.journal import Journal
 from hooklib.run.means import Measured
+from hooklib.run.phases import Phases
 
 
 class Phase(enum.Enum):
@@ -238,6 +239,7 @@ class RunState:
         self.position = Position()
         self.pending = Pending()
         self.history = History()
+        self.phases = Phases()
         self.journal = Journal(self.history.decisions)
         self.metrics = Metrics()
         self.clock = Stopwatch()
@@ -306,7 +308,9 @@ class RunState:
         self.id = run_id
         _overwrite(self.position, position)
         _overwrite(self.pending, pending)
-        _overwrite(self.history, history)
+        summary = self.history.summary  # what the script has put there stays
+        summary.update(history.summary | summary)
+        _overwrite(self.history, evolve(history, summary=summary))
         self.journal = Journal(self.history.decisions, repeats)
         self.clock.set(seconds)
         latest = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from hooklib.backend.wrappers import is_module
 from hooklib.core.errors import CheckpointError, HooklibWarning, warn
@@ -27,24 +27,42 @@ class WayOut:
     def __init__(self, run: Lifecycle, place: Place, signals: Signals) -> None:
         self.in_with = False
         self.has_failed = False  # whether an error of the run's own is on its way through the loop's body
+        self.has_raised = False  # whether `with run:` has seen an exception
         self._run = run
         self._place = place
         self._signals = signals
         self._course = Course(run, signals)
         self._has_tried_the_last_save = False
         self._last_weights: WeightsCopy | None = None
+        self._at_the_break: WeightsCopy | None = None  # inside `with run:`, where the best are restored only later
+        self._versions: list[int] = []  # of the parameters, once the best have taken their place
 
     def enter_with(self) -> None:
         self.in_with = True
-        if self._run.has_folder:
+        self._run.busy_with.add("with")
+        if self._run.has_folder and self._run.is_running:
             self._signals.install()
 
-    def close(self, wrap_up: Callable[[], None] | None, check: Callable[[], None]) -> None:
+    def leave_with(self) -> None:
+        self.in_with = False
+        self._at_the_break = None
+        self._run.busy_with.discard("with")
+
+    def come_back(self, to_the_last_weights: bool) -> None:
+        """The run goes on. Weights that the user has put in the model since it ended stay there."""
+        last, self._last_weights = self._last_weights, None
+        if last and to_the_last_weights and self._versions == _versions(self._run.model):
+            self._run.access.weights.restore(last, "the last weights")
+        self.has_failed = self.has_raised = self._has_tried_the_last_save = False
+        self._signals.forget()
+
+    def close(self, wrap_up: Callable[[], None] | None, check: Callable[[], None], may_go_on: bool = False) -> None:
         """Write what is owed and a last checkpoint, and have the hooks clean up.
 
         Args:
             wrap_up: For a loop that was left before its end: finishes what is left of its pass and its epoch.
             check: Looks at a run that has come to its end.
+            may_go_on: Whether a later loop would have to find the last weights, although this one was not left.
         """
         run = self._run
         if not run.is_running or run.hooks.owners.lost:
@@ -59,15 +77,28 @@ class WayOut:
             for rates in run.optimizers:
                 rates.refresh()  # what the loop wrote after its last update may call for a warning
             self._save()
-            if left_early:
+            if left_early or may_go_on:
                 self._keep_the_last_weights()
             else:
                 check()
+        self._versions = _versions(run.model)
+
+    def close_the_phase(self, close: Callable[[], None], was_left: bool) -> None:
+        """What the script has done since a `break` is no part of the phase. It stays in the model."""
+        edited: dict[str, Any] = {}
+        if was_left and self._run.is_running:
+            self._place.is_in_doubt = True
+            edited = self._run.access.weights.changed_since(self._at_the_break) if self._at_the_break else {}
+        self._at_the_break = None
+        close()
+        if edited:
+            self._run.access.weights.overwrite(edited)
 
     def fail(self, error: BaseException) -> None:
         """If a signal has come, it may be the cause: a loader's workers die of it. The weights are then saved."""
         run = self._run
         number = self._signals.received
+        self.has_raised = True
         try:
             if number and run.is_running and run.ranks.size == 1 and isinstance(error, Exception):
                 self._course.interrupt(Signalled(number), marked=True)
@@ -105,6 +136,7 @@ class WayOut:
         """The loop's generator is being closed. In a stopped run that is taken for `if run.stopped: break`."""
         self._place.leave()
         if self.in_with:  # its end follows, and knows why
+            self._at_the_break = self._copy_if_at_stake() if self._run.ranks.size == 1 else None
             return
         number = self._signals.received
         try:
@@ -153,10 +185,19 @@ class WayOut:
             if not signal_number:
                 self._keep_the_last_weights()
             run.finish("interrupted", left_early=not signal_number)
+            self._versions = _versions(run.model)
 
     def _keep_the_last_weights(self) -> None:
+        self._last_weights = self._copy_if_at_stake()
+
+    def _copy_if_at_stake(self) -> WeightsCopy | None:
         """Only if a hook may be about to restore the best."""
         run = self._run
         changing = {handler.name for handler in run.wants.handlers if handler.routing.changes_weights}
-        if is_module(run.model) and any(handler.name in changing for handler in run.wants[RunCompleted]):
-            self._last_weights = run.access.weights.take()
+        is_at_stake = is_module(run.model) and any(handler.name in changing for handler in run.wants[RunCompleted])
+        copied: WeightsCopy | None = run.access.weights.take() if is_at_stake else None
+        return copied
+
+
+def _versions(model: Any) -> list[int]:
+    return [parameter._version for parameter in model.parameters()] if is_module(model) else []

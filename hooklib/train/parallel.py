@@ -44,6 +44,14 @@ def prepare(model: torch.nn.Module, optimizer: Any, device: torch.device, ranks:
     spread = bool(sharded_modules(model)) or any(is_a(shell, "DistributedDataParallel") for shell in shells(model))
     if not spread:
         devices.move_modules([model], device)
+    place_optimizer(model, optimizer, device)
+    if ranks.size == 1 or spread:
+        return model
+    return torch.nn.parallel.DistributedDataParallel(model, device_ids=[device] if device.type == "cuda" else None)
+
+
+def place_optimizer(model: torch.nn.Module, optimizer: Any, device: torch.device) -> None:
+    """Its state and its other parameters go to the model's device."""
     if not set(gradients.parameters_of(optimizer)) & set(model.parameters()):
         when = "after fully_shard" if any(map(is_sharded, model.parameters())) else "from model.parameters()"
         raise ValueError(f"The optimizer has none of this model's parameters, so nothing would train. Build it {when}.")
@@ -51,9 +59,6 @@ def prepare(model: torch.nn.Module, optimizer: Any, device: torch.device, ranks:
     devices.move_in_place([parameter for parameter in outside if not is_sharded(parameter)], device)
     for member in each_optimizer(optimizer):
         devices.move_state(member)
-    if ranks.size == 1 or spread:
-        return model
-    return torch.nn.parallel.DistributedDataParallel(model, device_ids=[device] if device.type == "cuda" else None)
 
 
 def _warn_of_lone_tasks() -> None:

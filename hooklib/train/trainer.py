@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import torch
+from attrs import evolve
 
 from hooklib.algorithms.schedule_free import ScheduleFree
 from hooklib.backend import devices, randomness
@@ -28,10 +29,12 @@ from hooklib.backend.wrappers import bare_model, bare_optimizer, each_optimizer,
 from hooklib.core import checks
 from hooklib.core import events as e
 from hooklib.core.directives import actions_on
-from hooklib.core.errors import warn
+from hooklib.core.habits import knows_habits
 from hooklib.core.hooks import signatures
 from hooklib.core.hooks.hook import HookLike, TrainerHook, as_hook
 from hooklib.core.registry import HookRegistry
+from hooklib.core.text import html
+from hooklib.core.text.reprs import printable
 from hooklib.reporting.progress import ProgressBar
 from hooklib.run.course import Course
 from hooklib.run.evaluating import as_in_validation
@@ -43,7 +46,7 @@ from hooklib.run.saving.autosave import checked_interval
 from hooklib.run.saving.checkpoints import Resume
 from hooklib.run.saving.saver import FolderSaver
 from hooklib.run.signals import Signals
-from hooklib.run.state import Position, RunState
+from hooklib.run.state import Position
 from hooklib.train import parallel, rate_search
 from hooklib.train.loop import Loop, LoopState
 from hooklib.train.objective import Extras, Objective
@@ -106,6 +109,7 @@ class Trainer:
     ['epoch', 'step', 'train_loss', 'val_loss', 'lr']
     """
 
+    @knows_habits
     def __init__(
         self,
         model: torch.nn.Module,
@@ -147,7 +151,7 @@ class Trainer:
         self._clip_norm = None if clip_norm is None else checks.number("clip_norm", clip_norm, "(0, inf]")
         self._declared = (metric_names,) if isinstance(metric_names, str) else tuple(metric_names or ())
         self._progress = progress
-        self._unit_unsaid = scheduler is not None and schedule_unit is None
+        self._unit = schedule_unit
         self._host = without(HOST, NO_FOLDER) if checkpoint_dir is None else HOST
         ranks = parallel.join(self._device)
         network = parallel.prepare(model, optimizer, self._device, ranks)
@@ -166,7 +170,6 @@ class Trainer:
             save_frozen=save_frozen,
             autosave=checked_interval(autosave, saver is not None),
             profile=profile,
-            defaults=_default_hooks(optimizer, progress),
         )
         self._run.sender.update_access(device=self._device)
         self._scores = Scores(batch_metrics(named), self._device, ranks)
@@ -175,11 +178,8 @@ class Trainer:
         move = None if self._device.type == "cpu" else mover(self._device)
         splitter = Splitter(ranks, split_data)
         self._evaluator = Evaluator(unwrapped, self._objective, self._precision, named, self._device, move, splitter)
-        members = list(self._run.optimizers)
-        window = Window(self._accumulate, [rates.optimizer for rates in members], self._scores.means, ranks)
-        updates = self._run.updates(members, self._clip_norm)
-        self._step = TrainStep(self._run, updates, self._objective, self._precision, self._scores, window)
-        self._retry = Retry(self._run, self._step, self._objective)
+        self._build_the_step()
+        self._run.busy_with.add("fit")  # outside which it holds no folder
         self._left_off = LoopState()
         self._stop_cleared = False
 
@@ -202,6 +202,7 @@ class Trainer:
         """The rows and the journal of all calls of `fit`."""
         return self._run.history
 
+    @knows_habits
     def fit(
         self,
         train: Iterable[Any],
@@ -238,12 +239,18 @@ class Trainer:
         is_one_epoch = max_epochs is None and isinstance(train, Iterator)
         run.sender.use_host(without(host, {EPOCHS: ON_AN_ITERATOR}) if is_one_epoch else host)
         with self._evaluator.beside(train), course.to_the_end():
-            loop = self._assemble(plan, course, train, val, resume)
+            checkpoint = run.open_and_resume(resume)
+            if run.phases.finished:
+                run.pass_over_the_phase((max_epochs, max_steps))
+                return self.history
+            loop = self._assemble(plan, course, train, val, checkpoint)
             lacks_only_its_end = self._left_off.random is not None and not run.position.awaits_the_epochs_end
             is_done = course.is_over() and not lacks_only_its_end
             if is_done:
-                warn(_nothing_to_do(run.state))
-            if resume or not is_done:  # a finished run that was just loaded still ends as it did, with its clean-up
+                course.say_nothing_is_left("trainer")
+            if (
+                checkpoint or resume or not is_done
+            ):  # a finished run that was just loaded still ends as it did, with its clean-up
                 self._train(loop, plan)
         return self.history
 
@@ -303,10 +310,70 @@ class Trainer:
         with rate_search.leaving_no_trace(self._run.access.weights, objective.modules, self._device):
             return rate_search.search(build, optimizer, train, start, end, steps)
 
+    def use(
+        self,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+        scheduler: Any = None,
+        *,
+        schedule_unit: Unit | None = None,
+    ) -> None:
+        """Between two calls of `fit`, begin a new phase, with the same history, best values and folder.
+
+        The stop, the cuts and the counts of bad checks start afresh. Epochs and steps count on.
+
+        Args:
+            optimizer: The phase's optimizer, or a list of them.
+            scheduler: Its torch scheduler or pure schedule, which starts here.
+            schedule_unit: Whether that moves with each "epoch" or each "step". By default, as in the last phase.
+        """
+        run = self._run
+        if run.is_running:
+            raise ValueError("trainer.use belongs between two calls of fit. End this one, and call fit again after it.")
+        _check_torch_objects(self._model, optimizer)
+        parallel.place_optimizer(self._model, optimizer, self._device)
+        run.optimizers.clear_cuts_of(optimizer)
+        optimizers = Optimizers(optimizer, scheduler, schedule_unit or run.optimizers.unit, hosted=False)
+        run.check_fit(optimizers)
+        self._retry.forget()
+        run.use(optimizers)
+        vars(self)["optimizer"] = optimizer
+        self._unit = schedule_unit or self._unit
+        self._left_off = evolve(self._left_off, random=None)
+        self._stop_cleared = False
+        self._build_the_step()
+
     def clear_stop(self) -> None:
         """Let a run that a hook has stopped go on at the next `fit`, also if that resumes it from a checkpoint."""
         self._run.state.clear_stop()
         self._stop_cleared = True
+
+    def __repr__(self) -> str:
+        return f"<Trainer {self._standing()}>"
+
+    def _repr_html_(self) -> str:
+        hooks = [hook._repr_html_() for hook in self.hooks]
+        return html.stack(f"Trainer {self._standing()}", hooks)
+
+    def _standing(self) -> str:
+        run = self._run
+        optimizers = " and ".join(type(rates.optimizer).__name__ for rates in run.optimizers)
+        rate = "".join(f" at lr {lr:.4g}" for lr in run.optimizers.real()[:1])
+        where = f"epoch {run.position.epoch}, step {run.position.step}"
+        stop = f", stopped: {printable(self.history.stop_reason or '')}" if run.stopped else ""
+        return f"of {type(bare_model(self._model)).__name__} on {self._device}, {optimizers}{rate}, at {where}{stop}"
+
+    @property
+    def _unit_unsaid(self) -> bool:
+        return self._unit is None and any(rates.original or rates.torch for rates in self._run.optimizers)
+
+    def _build_the_step(self) -> None:
+        run = self._run
+        members = list(run.optimizers)
+        window = Window(self._accumulate, [rates.optimizer for rates in members], self._scores.means, run.ranks)
+        updates = run.updates(members, self._clip_norm)
+        self._step = TrainStep(run, updates, self._objective, self._precision, self._scores, window)
+        self._retry = Retry(run, self._step, self._objective)
+        run.hooks.set_defaults(_default_hooks(self.optimizer, self._progress))
 
     def _weights_to_score(self, averaged: bool) -> AbstractContextManager[None]:
         access = self._run.access
@@ -317,11 +384,11 @@ class Trainer:
             raise ValueError("There is no average: add EMA or SWA to the hooks, and fit until it has started.")
         return as_in_validation(access)
 
-    def _assemble(self, plan: Plan, course: Course, train: Any, val: Any, resume: Resume) -> Loop:
+    def _assemble(self, plan: Plan, course: Course, train: Any, val: Any, checkpoint: Mapping[str, Any] | None) -> Loop:
         run = self._run
         position = run.position
         rows = RowSchedule(run, plan, self._scores, self._evaluator, val, course, self._declared)
-        if checkpoint := run.open_and_resume(resume):
+        if checkpoint:
             self._retry.forget()
             self._left_off = LoopState.from_checkpoint(checkpoint, run, self._scores, self._objective.modules)
         if self._stop_cleared:
@@ -429,10 +496,3 @@ def _check_optimizer(optimizer: Any) -> None:
         raise TypeError(f"optimizer must be a torch optimizer or a list, not {optimizer!r}. For a dict, use attach.")
     if hasattr(type(optimizer), "step") and not signatures.accepts(type(optimizer).step, 1):
         raise TypeError(f"{type(optimizer).__name__} needs a closure. Write the loop yourself, and use attach.")
-
-
-def _nothing_to_do(state: RunState) -> str:
-    if state.stopped:
-        return f"The run has stopped: {state.history.stop_reason}. To go on, call trainer.clear_stop() first."
-    where = f"epoch {state.position.epoch}, step {state.position.step}"
-    return f"There is nothing to do: the run is at {where}, and the limits are totals. Raise max_epochs or max_steps."

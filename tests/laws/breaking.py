@@ -143,8 +143,9 @@ class _Trial:
         self.result.words = f"{self.way} at tick {self._number}"
         job = self._kill() if self.way == "kill" else self._leave()
         has_restored = self.way == "limit" and any(getattr(hook, "restore_best", False) for hook in job.hooks)
-        if is_trainer and job and not has_restored and self._draw.random() < 0.5:
-            self.result.words += ", in the same Trainer"
+        is_at_a_safe_point = self.way == "signal" or (self.way == "break" and job.loop != "plain")
+        if (is_trainer or is_at_a_safe_point) and job and not has_restored and self._draw.random() < 0.5:
+            self.result.words += ", in the same process"
             job.run("run")
             return job
         before = _furthest()
@@ -251,4 +252,4 @@ def _lower_limit(draw, unbroken):
     row_batches = [batch for name, batch in seen if name == "MetricsReported"][-len(rows) :] if rows else []
     at_updates = [row for row, n in zip(rows, row_batches, strict=True) if ("OptimizerStepCompleted", n) in seen]
     limits += [{"max_steps": row["step"]} for row in validated if row in at_updates and steps.count(row["step"]) == 1]
-    return draw.choice(limits) if limits else {}
+    return draw.choice(limits) if limits and not unbroken.has_two_phases else {}

@@ -85,6 +85,19 @@ class _Job:
             self.hooks.append(self._teach | hl.on(hl.OptimizerStepCompleted))
         self.loss = cross_entropy if self.gain == 1 else lambda *pair: self.gain * cross_entropy(*pair)
         self.history = None
+        self.has_two_phases = not (only_watching or probe) and random.Random(f"phases {seed}").random() < 0.25
+        self.phase = 1
+
+    def _start_the_second_phase(self, run, as_a_dict=False):
+        """What lies between two loops depends on the weights and on the random streams."""
+        with torch.no_grad():
+            self.model[4].bias.add_(0.1 * torch.rand(3))
+        groups = [optimizer.param_groups[0]["params"] for optimizer in self.optimizers]
+        self.optimizers = [torch.optim.RMSprop(group, lr=0.01) for group in groups]
+        self.schedulers = [SCHEDULES[self.schedule](optimizer) for optimizer in self.optimizers]
+        optimizer = dict(zip("ab", self.optimizers, strict=True)) if as_a_dict else self._one_or_all(self.optimizers)
+        run.use(optimizer, self._one_or_all(self.schedulers))
+        self.phase = 2
 
     def _teach(self, event):
         self.state["teacher"].bias.data.lerp_(self.model[4].bias.detach()[:2], 0.1)
@@ -113,7 +126,9 @@ class _Job:
 
     def __str__(self):
         settings = [self.schedule, self.kinds, self.precision, self.accumulate, self.options, self.settings]
-        return f"{self.loop}, {self.hooks}, {len(self.optimizers)} optimizers, {settings}"
+        return (
+            f"{self.loop}, {self.hooks}, {len(self.optimizers)} optimizers, phases: {self.has_two_phases}, {settings}"
+        )
 
 
 class TrainerJob(_Job):
@@ -151,6 +166,9 @@ class TrainerJob(_Job):
             **self.options,
         )
         self.history = self.trainer.history
+        if self.has_two_phases and self.phase == 1:
+            self.trainer.fit(self.train, self.val, resume=resume, max_epochs=EPOCHS // 2, **self.settings)
+            self._start_the_second_phase(self.trainer)
         self.trainer.fit(self.train, self.val, resume=resume, **{"max_epochs": EPOCHS, **self.settings, **limit})
 
     def run_without_hooklib(self):
@@ -164,6 +182,9 @@ class TrainerJob(_Job):
 
 
 class OwnLoopJob(_Job):
+    step = None
+    has_begun = False
+
     def __init__(self, seed, draw, tick, only_watching, probe):
         super().__init__(seed, draw, tick, only_watching, probe)
         self.is_in_with = draw.random() < 0.6
@@ -194,6 +215,19 @@ class OwnLoopJob(_Job):
         torch.manual_seed(seed + (dist.get_rank() if self.has_ranks else 0))
 
     def run(self, folder, resume=False):
+        """A second call goes on with the same run."""
+        self.step = self.step or self._attach(folder, resume)
+        run = self.step.run
+        self.was_left = False
+        with run if self.is_in_with else contextlib.nullcontext():
+            if self.has_two_phases and self.phase == 1:
+                self._train(run, self.step, share=0.5)
+                if self.was_left:
+                    return
+                self._start_the_second_phase(run, self.settings["turns"])
+            self._train(run, self.step)
+
+    def _attach(self, folder, resume):
         step = Step(self, None, clips=False)
         turns = self.settings["turns"]
         optimizer = dict(zip("ab", self.optimizers, strict=True)) if turns else self._one_or_all(self.optimizers)
@@ -210,31 +244,31 @@ class OwnLoopJob(_Job):
             **self.options,
         )
         self.history = run.history
-        with run if self.is_in_with else contextlib.nullcontext():
-            self._train(run, step)
+        return step
 
     def run_without_hooklib(self):
         run = NoRun(self.optimizers[0])
         self._train(run, Step(self, run, clips=True))
 
-    def _train(self, run, step):
-        if self.validates_first:
+    def _train(self, run, step, share=1):
+        if self.validates_first and not self.has_begun:
             run.baseline(val_loss=self._validate(run))
+        self.has_begun = True
         if self.loop == "steps":
             passes = (self._sample() for _ in itertools.count())
-            for _ in run.steps(UPDATES * self.accumulate):
+            for _ in run.steps(int(share * UPDATES) * self.accumulate):
                 if self._leaves(run, "top of a pass") or self._pass(run, step, *next(passes)):
                     break
         elif self.loop == "batches by steps":
-            for batch in run.batches(self.train, steps=UPDATES):
+            for batch in run.batches(self.train, steps=int(share * UPDATES)):
                 if self._leaves(run, "top of a pass") or self._pass(run, step, *batch):
                     break
         else:
-            self._by_epochs(run, step)
+            self._by_epochs(run, step, int(share * EPOCHS))
 
-    def _by_epochs(self, run, step):
+    def _by_epochs(self, run, step, epochs):
         totals = self.state["totals"]
-        for epoch in run.epochs(EPOCHS):
+        for epoch in run.epochs(epochs):
             if self._leaves(run, "top"):
                 break
             totals["losses"] = losses = torch.zeros(())
@@ -291,7 +325,8 @@ class OwnLoopJob(_Job):
         return len({row["step"] for row in getattr(run, "history", ()) if row["step"]}) < 2
 
     def _leaves(self, run, place):
-        return not run.stopped and self.tick(place)
+        self.was_left = not run.stopped and self.tick(place)
+        return self.was_left
 
     def _data(self, epoch):
         order = self.settings["order"]

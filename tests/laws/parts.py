@@ -140,6 +140,7 @@ HOOKS = {
     "behind": lambda d: (
         hl.scale_lr(0.9) | hl.when(hl.behind([{"train_loss": [2, 1.2, 1], "val_loss": [2, 1.2, 1]}], min_runs=1))
     ),
+    "since": lambda d: hl.scale_lr(0.95) | hl.on(d.choice(d.any_time)) | hl.since(hl.plateau(min_delta=0.05)),
     "scale_lr": lambda d: rarely(d, hl.scale_lr(0.9), *d.any_time, *d.before_update),
     "set_lr": lambda d: hl.set_lr(0.03) | hl.when(hl.any_of(hl.plateau(patience=2), lambda event: event.step == 6)),
     "restart_schedule": lambda d: rarely(d, hl.restart_schedule(), *d.any_time),

@@ -117,11 +117,17 @@ def test_a_mid_epoch_checkpoint_with_every_stateful_hook_resumes(release):
 ONLY_IN_OUR_OWN = [
     "outside",
     "state",
+    "built_frozen",
     *("state_identities", "resumable", "autosave", "lineage", "/loop/feed/before_latest"),
     *("/hooks/EMA/wrapped/average/1.running_mean", "/hooks/EMA/wrapped/average/1.running_var"),
     *("/loop/feed/failed", "/loop/feed/strayed"),
     *("/hooks/mean/wrapped/added_at/0", "/hooks/mean/wrapped/added_at/1", "/hooks/mean/wrapped/before"),
 ]
+
+
+def without_options(checkpoint):
+    """Their names are torch's."""
+    return [key for key in samples.keys_of(checkpoint) if not re.match("/rates//(options|start/bounds)", key)]
 
 
 def in_version_3(keys):
@@ -137,6 +143,8 @@ def in_version_3(keys):
             "frozen",
             "best_saves",
             "snapshots",
+            "phases",
+            "/history/summary",
             *orders,
             "/position/passes",
             *(f"/rates//{key}" for key in rates),
@@ -149,7 +157,7 @@ def test_a_checkpoint_is_written_with_the_keys_of_version_3():
     written = torch.load(next(Path("run").glob("mid-*")))
     keys = samples.keys_of(torch.load(FIXTURES / "0.1.0" / "mid-epoch.pt"))
     keys = [key for key in keys if not re.match(r"/hooks/.*/0\.bias", key)]  # which is frozen
-    assert samples.keys_of(written) == in_version_3([*keys, *ONLY_IN_OUR_OWN])
+    assert without_options(written) == in_version_3([*keys, *ONLY_IN_OUR_OWN])
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -169,7 +177,7 @@ def test_the_hooks_state_in_a_hosts_checkpoint_resumes(name, release):
 @pytest.mark.parametrize("name", HOSTS)
 def test_a_hosts_checkpoint_is_written_with_the_keys_of_version_3(name):
     getattr(hosts, name)(samples.host_job("run", 3))
-    assert samples.keys_of(HOSTS[name](Path("run"))) == in_version_3(
+    assert without_options(HOSTS[name](Path("run"))) == in_version_3(
         samples.keys_of(HOSTS[name](FIXTURES / "0.1.0" / name))
     )
 

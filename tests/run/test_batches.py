@@ -158,6 +158,7 @@ def test_a_hook_whose_event_never_comes_is_refused_at_the_first_update(hook):
     same_weights(model, mlp())
 
 
+@pytest.mark.filterwarnings("ignore:There is nothing to do")
 def test_a_baseline_can_be_the_best_and_uses_up_no_epoch():
     def train():
         run, update = attached(hl.KeepBest(), hl.CSVLogger("log.csv"), model=model, checkpoint_dir="run", resume=True)

@@ -53,7 +53,7 @@ def test_csv_keeps_the_rows_and_a_formula_stays_text():
 
 
 @pytest.mark.parametrize(
-    ("change", "problem"), [({"version": 2}, "Upgrade"), ({"rows": 1}, "damaged"), ({"format": "x"}, "neither")]
+    ("change", "problem"), [({"version": 3}, "Upgrade"), ({"rows": 1}, "damaged"), ({"format": "x"}, "neither")]
 )
 def test_a_file_that_cannot_be_read_says_why(change, problem):
     Path("h.json").write_text(json.dumps(json.loads((FIXTURES / "history-v1.json").read_text()) | change))

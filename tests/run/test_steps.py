@@ -146,6 +146,7 @@ def test_a_list_of_hooks_may_hold_config_items():
     assert len(history) == len(seen) == 3
 
 
+@pytest.mark.filterwarnings("ignore:There is nothing to do")
 def test_a_resumed_run_warns_only_of_hooks_that_never_ran_before_the_resume_either():
     def train(folder, steps, emits):
         model = torch.nn.Linear(1, 1)

@@ -7,16 +7,16 @@ import operator
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias, cast
 from weakref import WeakSet
 
 import toolz
 from attrs import evolve
 
-from hooklib.core import checks
+from hooklib.core import checks, habits
 from hooklib.core.directives import TrainingDirective, actions
 from hooklib.core.dispatch.calling import call_as_one
-from hooklib.core.dispatch.handler import Gate, Handler, Trigger, UserGate
+from hooklib.core.dispatch.handler import Gate, Handler, Trigger, UserGate, title
 from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent
 from hooklib.core.hooks import signatures, state
 from hooklib.core.hooks.handlers import (
@@ -37,7 +37,7 @@ from hooklib.core.hooks.handlers import (
     trigger_of,
 )
 from hooklib.core.hooks.pickling import Deferred, portable, public
-from hooklib.core.hooks.pipe import Pipe, Stage, as_pipe, through, ungated
+from hooklib.core.hooks.pipe import Head, Pipe, Stage, as_pipe, through, ungated
 from hooklib.core.hooks.signatures import Arguments, unpacking
 from hooklib.core.hooks.state import GateStates, StateTree
 from hooklib.core.text import html
@@ -84,6 +84,7 @@ class TrainerHook(AnyHook, ABC):
     _hook_depth = 0  # of the chains in it
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        habits.check_keywords(cls.__init__, cls.__name__, kwargs)
         self = super().__new__(cls)  # here, so that a subclass need not call any __init__
         self.base_hook_name = cls.__name__
         self.parameters = {}
@@ -104,8 +105,8 @@ class TrainerHook(AnyHook, ABC):
         """A new hook: this one through `transformer`, any function from a callable to a callable."""
         return as_pipe(Transformer, transformer)(self)
 
-    def __or__(self, transformer: Callable[[Any], Any]) -> TrainerHook:
-        return self.bind(transformer)
+    def __or__(self, transformer: Callable[[Any], Any]) -> Self:
+        return cast(Self, self.bind(transformer))  # a pipe has the attributes of what it wraps
 
     def declare_metric(self, name: str | None) -> None:
         """Say that this hook watches the metric `name`. Its state is then saved under both their names."""
@@ -115,7 +116,11 @@ class TrainerHook(AnyHook, ABC):
         return self._source
 
     def _repr_html_(self) -> str:
-        return html.pipeline([repr(self)], self.parameters)
+        return html.pipeline([repr(self)], self.parameters, self._hook_standing())
+
+    def _hook_standing(self) -> list[str]:
+        """Its state in words, for its notebook view."""
+        return []
 
 
 class Hook(Wrapper, TrainerHook):
@@ -338,7 +343,9 @@ class Piped(Composed, Hook):
         return " | ".join(map(repr, [self._target, *self._stages]))
 
     def _repr_html_(self) -> str:
-        return html.pipeline(list(map(repr, [self._target, *self._stages])), self.parameters)
+        needs = dict.fromkeys(title(need) for handler in self._handlers if handler.gated for need in handler.needs)
+        notes = [f"runs at {', '.join(needs)}", *self._target._hook_standing()]
+        return html.pipeline(list(map(repr, [self._target, *self._stages])), self.parameters, notes)
 
 
 class Chain(Composed, TrainerHook):
@@ -472,6 +479,8 @@ def as_hook(value: HookLike) -> TrainerHook:
         raise TypeError(f"{value!r} is a transformer, not a hook. Pipe a hook into it: my_hook | {value!r}.")
     if isinstance(value, type) or signatures.lacks_parentheses(value):
         raise TypeError(f"{show(value)} builds a hook but is not one. Call it: {show(value)}(...).")
+    if (isinstance(value, Head) and not isinstance(value, AnyHook)) or habits.is_a_scheduler(value):
+        raise TypeError(habits.advice(type(value).__name__, "a scheduler as a hook"))
     if not callable(value):
         raise TypeError(f"A hook is a function of one event, or a directive, not {show(value)}.")
     return Hook(value) if signatures.wants_event(value) else StaticHook(value)

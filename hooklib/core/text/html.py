@@ -34,10 +34,10 @@ def joined(parts: Iterable[object], separator: str = "") -> Markup:
     return Markup(escape(separator).join(map(_safe, parts)))
 
 
-def pipeline(steps: list[str], parameters: Mapping[str, object]) -> Markup:
+def pipeline(steps: list[str], parameters: Mapping[str, object], notes: Iterable[str] = ()) -> Markup:
     pills = joined((pill(step, strong=index == 0) for index, step in enumerate(steps)), " | ")
     details = ", ".join(f"{name}={show(value)}" for name, value in parameters.items())
-    return Markup(f"<div>{pills}{note(details) if details else ''}</div>")
+    return Markup(f"<div>{pills}{joined(map(note, filter(None, [details, *notes])))}</div>")
 
 
 def stack(title: str, blocks: Iterable[str]) -> Markup:

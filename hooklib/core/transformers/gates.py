@@ -9,8 +9,9 @@ from attrs import evolve
 
 from hooklib.core import checks
 from hooklib.core.directives import TrainingDirective
-from hooklib.core.dispatch.handler import Call, Gate, Handler, opening_of
+from hooklib.core.dispatch.handler import Call, Gate, Handler, Routing, opening_of
 from hooklib.core.events import TrainingEvent
+from hooklib.core.habits import knows_habits
 from hooklib.core.hooks.handlers import marked_handlers
 from hooklib.core.hooks.hook import TrainerHook, Transformer
 from hooklib.core.hooks.pipe import Stage
@@ -48,6 +49,31 @@ def when(condition: Predicate) -> Transformer:
     return Transformer(Stage("when", (condition,), {}, apply))
 
 
+def since(condition: Predicate) -> Transformer:
+    """Call the hook once `condition` has held, and from then on. The hook keeps its trigger.
+
+    A metric condition is checked at its own rows, and a plain predicate at the hook's events.
+
+    >>> hl.replay([hl.scale_lr(0.5) | since(hl.below("loss", 3))], {"loss": [4, 2, 5, 5]})["lr"]
+    [1.0, 1.0, 0.5, 0.25]
+    """
+    conditions.check_predicate("since", condition)
+
+    def apply(handler: Handler) -> list[Handler]:
+        private = conditions.own_copy(condition)
+        gate = _Since(private)
+        methods = [
+            method for part in conditions.simple_parts(private) for method in marked_handlers(part, handler.name)
+        ]
+        if isinstance(private, Condition):
+            routing = Routing(trigger=private.trigger, decides=())
+            methods.append(Handler(name=handler.name, call=gate.look, routing=routing, source=(repr(private),)))
+        return [handler.behind(gate), *methods]
+
+    return Transformer(Stage("since", (condition,), {}, apply))
+
+
+@knows_habits
 def after(*, epoch: int | None = None, step: int | None = None) -> Transformer:
     """Call the hook only from some point on.
 
@@ -61,6 +87,7 @@ def after(*, epoch: int | None = None, step: int | None = None) -> Transformer:
     return _window("after", given(epoch=epoch, step=step))
 
 
+@knows_habits
 def until(*, epoch: int | None = None, step: int | None = None) -> Transformer:
     """Call the hook only up to some point.
 
@@ -74,6 +101,7 @@ def until(*, epoch: int | None = None, step: int | None = None) -> Transformer:
     return _window("until", given(epoch=epoch, step=step))
 
 
+@knows_habits
 def once() -> Counting:
     """Call the hook until the wrapped function has run once, whatever gates lie between.
 
@@ -120,10 +148,36 @@ class _When(Gate):
         def explained(event: Any) -> Any:
             result = guarded(event)
             if isinstance(result, TrainingDirective) and (condition.always_explains or not result.reason):
-                return evolve(result, reason=": ".join(filter(None, [result.reason, condition.explain()])) or None)
+                return evolve(result, reason=": ".join(filter(None, [result.reason, self._explain(condition)])) or None)
             return result
 
         return explained
+
+    def _explain(self, condition: Condition) -> str:
+        return condition.explain()
+
+
+class _Since(_When):
+    def __init__(self, condition: Predicate) -> None:
+        super().__init__(condition)
+        self._memory = self.state["since"] = Memory()
+        self._looked_at: object = None  # the identity of the last event, which may come by two ways
+
+    def opens(self, event: Any) -> bool:
+        if not isinstance(self._condition, Condition) or isinstance(event, self._condition.trigger):
+            self.look(event)
+        return bool(self._memory)
+
+    def look(self, event: Any) -> None:
+        identity = getattr(event, "identity", None)
+        if self._memory or (identity is not None and identity is self._looked_at):
+            return
+        self._looked_at = identity
+        if self._condition(event):
+            self._memory["why"] = self._condition.explain() if isinstance(self._condition, Condition) else ""
+
+    def _explain(self, condition: Condition) -> str:
+        return f"since {self._memory['why']}" if self._memory["why"] else ""
 
 
 class _Window(Gate):

@@ -14,6 +14,7 @@ from hooklib.core.dispatch.calling import whereabouts
 from hooklib.core.dispatch.handler import Handler, title
 from hooklib.core.errors import warn
 from hooklib.core.events import BatchPrepared, ForwardCompleted, TrainingEvent
+from hooklib.core.habits import knows_habits
 from hooklib.core.hooks.handlers import check_events, priorities
 from hooklib.core.hooks.hook import Transformer
 from hooklib.core.hooks.pipe import Stage
@@ -118,6 +119,7 @@ def _check_names(subject: str, *names: Any) -> None:
         raise ValueError(f"{subject} takes a name that is not empty.")
 
 
+@knows_habits
 def rank_zero_only() -> Transformer:
     """Run the hook on rank 0 alone. All ranks still carry out its directives.
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from attrs import define, field
+from attrs import asdict, define, field
 
 from hooklib.core.errors import require
 from hooklib.core.metric_names import is_bookkeeping, look_up
@@ -32,7 +32,7 @@ class Timing:
     seconds: float = 0.0
 
 
-@define(repr=False)
+@define(repr=False, getstate_setstate=False)
 class History:
     """What a run reported and decided.
 
@@ -42,6 +42,7 @@ class History:
         stop_reason: Why a hook stopped the run, if one did.
         notes: What a reader should know, such as the limits of a replay.
         timings: With `Trainer(profile=True)`, each hook's `calls` and `seconds` by its name.
+        summary: What belongs to the whole run, such as test scores and settings. It is yours to fill.
 
     >>> history = hl.replay([hl.EarlyStopping(patience=1)], {"val_loss": [0.9, 0.5, 0.7, 0.4]}, lr=0.1)
     >>> history["val_loss"], history.best("val_loss")["epoch"]
@@ -59,6 +60,7 @@ class History:
     stop_reason: str | None = None
     notes: list[str] = field(factory=list)
     timings: dict[str, Timing] = field(factory=dict, eq=False)
+    summary: dict[str, Any] = field(factory=dict)
 
     @property
     def columns(self) -> list[str]:
@@ -110,15 +112,18 @@ class History:
             raise ValueError(f"{name} has no finite value, so there is no best row.")
         return (max if better == "higher" else min)(finite, key=lambda row: row[name])
 
-    def plot(self, *metrics: str, ax: Axes | None = None, label: str | None = None) -> Axes:
-        """Draw metrics and the real rate, with the best value and the decisions. Returns the axes.
+    def plot(self, *metrics: str, ax: Axes | None = None, label: str | None = None, log: bool = False) -> Axes:
+        """Draw metrics and the real rate, with the best value and the decisions. Returns the first axes.
+
+        Metrics of different kinds get panels of their own, and the rate a strip below them.
 
         Args:
             metrics: The names of those to draw. By default, the losses.
-            ax: The matplotlib axes to draw on. By default, those of a new figure. Several histories can share them.
+            ax: The matplotlib axes to draw all of it on, in place of a new figure. Several histories can share them.
             label: What the legend calls this history.
+            log: Whether the metrics and the rate go on a logarithmic scale.
         """
-        return plots.draw(self, metrics, ax, label)
+        return plots.draw(self, metrics, ax, label, log)
 
     def to_pandas(self) -> Any:
         """The rows as a DataFrame."""
@@ -139,6 +144,13 @@ class History:
 
     def _repr_html_(self) -> str:
         return views.as_html(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return asdict(self, recurse=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in {"summary": {}, **state}.items():  # earlier releases' pickles have none
+            setattr(self, name, value)
 
 
 def judged(history: History, metric: str | None, mode: Mode | None) -> tuple[str, Direction]:
@@ -162,6 +174,7 @@ def dump_history(history: History) -> dict[str, Any]:
         "stop_reason": history.stop_reason,
         "notes": list(history.notes),
         "timings": {name: [timing.calls, timing.seconds] for name, timing in history.timings.items()},
+        "summary": stored.plain_summary(history.summary),
     }
 
 
@@ -172,6 +185,7 @@ def load_history(data: Mapping[str, Any]) -> History:
         data["stop_reason"],
         list(data["notes"]),
         {name: Timing(*values) for name, values in data["timings"].items()},
+        dict(data.get("summary", {})),
     )
 
 

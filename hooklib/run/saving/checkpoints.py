@@ -109,12 +109,13 @@ class Checkpoints:
         self._state = state
         self._sender = sender
         self._serializer = serializer
-        self._ranks = ranks
+        self._ranks = self._all_ranks = ranks
         self._best = serializer.best_saves
         self._loop: LoopPart | None = None
         self._rows: dict[str | None, RowWeights] = {}  # by the tag of a pending save
         self._is_alone = False  # whether other ranks, and hooks, have no more say
         self._saved_at: object = None
+        self._last: tuple[object, str] | None = None  # the moment and the name of the last without a tag
         self._progress_saved: object = self._progress()
         self._announced: object = None  # a save that hooks have heard of, and that is not yet written
         self._unfinished: tuple[_Save, Location | None] | None = None  # given to the saver, and not known to be safe
@@ -227,7 +228,7 @@ class Checkpoints:
         for dropped in self._best.pop_dropped():
             self.saver.remove(dropped)
         if not save.best:
-            self.saver.prune(save.tag, path, self._best.names())
+            self.saver.prune(save.tag, path, self._best.names() | self._state.phases.files())
         if path and self._sender.can_send(CheckpointSaved) and not self._is_alone:
             self._sender.send(CheckpointSaved, path=path)
 
@@ -254,14 +255,21 @@ class Checkpoints:
         self.autosave.restart()
         self._best.forget_missing()
         self._best.rely_on_these()
-        for path in self._best.pop_dropped():
+        for path in () if self._state.phases.finished else self._best.pop_dropped():
             self.saver.remove(path)
 
-    def mark_as_saved(self) -> None:
+    def mark_as_saved(self, path: Location | None) -> None:
         self._saved_at = self._moment()
+        self._last = self._moment(), Path(str(path)).name
+
+    def name_of_this_moment(self) -> str | None:
+        """Of a checkpoint that holds it, marked or not."""
+        return self._last[1] if self._last and self._last[0] == self._moment() else None
 
     def close(self) -> None:
         self._loop = None
+        self._ranks = self._all_ranks
+        self._is_alone = False
         self.saver.close()
 
     def _would_be_marked(self) -> bool:
@@ -287,8 +295,9 @@ class Checkpoints:
         self.owes_an_ordinary_save = save.is_marked
         if not save.is_marked:
             self.autosave.restart()
-        if save.tag is None and not save.is_marked and (save.row is None or save.row.step == self._state.position.step):
-            self.mark_as_saved()
+        if save.tag is None and (save.row is None or save.row.step == self._state.position.step):
+            self._last = self._moment(), Path(str(path)).name
+            self._saved_at = self._saved_at if save.is_marked else self._moment()
 
     def _announce(self, path: Location | None) -> None:
         is_news = self._announced != (path, self._moment())
@@ -325,7 +334,8 @@ class Checkpoints:
 
     def _moment(self) -> object:
         history = self._state.history
-        return astuple(self._state.position), len(history), history.stop_reason, self._serializer.rollbacks.count
+        counts = len(history), self._serializer.rollbacks.count, len(self._state.phases.ended)
+        return astuple(self._state.position), history.stop_reason, counts
 
     def _progress(self) -> object:
         """It moves with each update. In a run that sees none, or not all, it moves with each epoch and row."""

@@ -32,10 +32,22 @@ class Rollbacks:
         self.count = 0
         self._state = state
         self._sender = sender
-        self._optimizers = [rates.optimizer for rates in optimizers]
+        self._all_rates = optimizers
         self._model = model
         self._copies: dict[Tag, _Copy] = {}
         self._followers: list[Callable[[], None]] = [state.measured.drop_non_finite]
+
+    @property
+    def _optimizers(self) -> list[Any]:
+        return [rates.optimizer for rates in self._all_rates]
+
+    def start_a_phase(self) -> None:
+        """The snapshots keep their weights, and get the new optimizers' state as it is now."""
+        if self._copies:
+            from hooklib.backend import optimizers
+
+            fresh = list(map(optimizers.copy_state, self._optimizers))
+            self._copies = {tag: copied._replace(optimizers=fresh) for tag, copied in self._copies.items()}
 
     def follow(self, function: Callable[[], None]) -> None:
         """Have this called after each rollback."""

@@ -19,8 +19,9 @@ from hooklib.backend.ranks import Ranks
 from hooklib.backend.weights import keys_by_name, trained_bytes
 from hooklib.backend.wrappers import is_module, named_buffers
 from hooklib.core import checks
-from hooklib.core.errors import warn
+from hooklib.core.errors import CheckpointError, warn
 from hooklib.core.text.writing import copy_whole
+from hooklib.run.phases import Phases
 from hooklib.run.saving.best import Location
 from hooklib.run.saving.checkpoints import Resume, Saver
 from hooklib.run.saving.lineage import Lineage
@@ -45,6 +46,7 @@ class FolderSaver(Saver):
         self.lineage = Lineage(self.folder)
         self._buffers = HostBuffers() if in_background else None
         self._writers = ranks.apart() if in_background else ranks
+        self._with_the_others = ranks, self._writers
         self._write: BackgroundWrite | None = None
 
     def start_from(self, choice: Choice, checkpoint: Snapshot | None) -> bool:
@@ -54,8 +56,9 @@ class FolderSaver(Saver):
         return [choice.path] == newest
 
     def bring_along(self, source: Path, checkpoint: Snapshot) -> None:
-        """Copy the best checkpoints that lie beside the one that is resumed, if that is in another folder."""
+        """Copy those of the best values and of the phases' ends, if the resumed one is in another folder."""
         names = [entry[1] for ranking in checkpoint.get("best_saves", {}).values() for entry in ranking["kept"]]
+        names += [phase["file"] for phase in checkpoint.get("phases", ())]
         for original in [source.with_name(Path(name).name) for name in names if name]:
             if original.exists() and not self.path_of(original.name).exists():
                 copy_whole(original, self.path_of(original.name))
@@ -132,6 +135,7 @@ class FolderSaver(Saver):
                 self._write.close()
         finally:
             self._buffers = self._buffers and HostBuffers()  # the buffers go
+            self._ranks, self._writers = self._with_the_others
             self.folder.close()
 
     def _is_sharded(self) -> bool:
@@ -178,18 +182,42 @@ def _write(folder: Folder, path: Path, checkpoint: Snapshot, health: Health, tra
 
 
 def open_and_read(
-    saver: Saver, resume: Resume, run_id: str, model: Any, ranks: Ranks
+    saver: Saver, resume: Resume, run_id: str, model: Any, ranks: Ranks, phases: Phases
 ) -> tuple[Choice, Snapshot | None]:
-    """Lock the run's folder, and read the checkpoint that `resume` asks for, if there is one."""
+    """Lock the run's folder, and read the checkpoint that `resume` asks for, if there is one.
+
+    If that is of a later phase, it waits in `phases`, and the last of the phase in hand is read.
+    """
     folder = saver.folder if isinstance(saver, FolderSaver) else None
-    choice = ranks.on_first(lambda: choose(folder, resume, run_id, model))
-    path = choice.path
-    if path is None:
+    choice = ranks.on_first(lambda: choose(folder, False if phases.awaited else resume, run_id, model))
+    choice = phases.awaited or choice
+    if choice.path is None:
         return choice, None
+    path: Path = choice.path
+    ended = ranks.on_first(lambda: files.peek(path).get("phases", []))
+    if resume is True and len(ended) < len(phases.ended):  # it is the one with which the last phase ended
+        return Choice(None, choice.run_id), None
+    is_ahead = len(ended) > len(phases.ended)
+    phases.wait_for(choice if is_ahead else None, ended if is_ahead else ())
+    if phases.finished:
+        last = ranks.on_first(lambda: _last_of_a_phase(path, phases))
+        return Choice(last, choice.run_id), _read(last, model, ranks)
     checkpoint = _read(path, model, ranks)
     if isinstance(saver, FolderSaver):
         ranks.on_first(lambda: saver.bring_along(path, checkpoint))
     return choice, checkpoint
+
+
+def _last_of_a_phase(newest: Path, phases: Phases) -> Path:
+    assert phases.finished
+    last = newest.with_name(Path(phases.finished.file or "unsaved").name)
+    if not last.exists():
+        raise CheckpointError(
+            f"{newest} is of a later phase, and the last checkpoint of phase {len(phases.ended) + 1}, {last.name}, "
+            "does not lie beside it. Put it back, or take only the weights with load_weights."
+        )
+    files.verify(last)
+    return last
 
 
 def _read(path: Path, model: Any, ranks: Ranks) -> Snapshot:

@@ -21,6 +21,7 @@ from hooklib.run.optimizers import Optimizers
 from hooklib.run.saving.best import BestSaves
 from hooklib.run.saving.migration import with_a_count_of_passes
 from hooklib.run.saving.rollbacks import Rollbacks
+from hooklib.run.saving.script import BuiltFrozen
 from hooklib.run.saving.user_state import UserState
 from hooklib.run.sender import Sender
 from hooklib.run.state import Pending, Phase, Position, RunState
@@ -50,13 +51,21 @@ class RunSerializer:
         self._ranks = ranks
         self._model = model
         self.user_state = user_state
-        self.counts_all_updates = sender.access.counts_steps and not optimizers.take_turns
+        self.built_frozen = BuiltFrozen(model)
         self.placement = Placement(model, optimizers, sender)
-        self._objects = TrainingState(
-            model,
-            {name: rates.optimizer for name, rates in optimizers.by_name.items()},
-            {name: rates.torch.scheduler for name, rates in optimizers.by_name.items() if rates.torch},
-            sender.access.scaler,
+
+    @property
+    def counts_all_updates(self) -> bool:
+        return self._sender.access.counts_steps and not self._optimizers.take_turns
+
+    @property
+    def _objects(self) -> TrainingState:
+        by_name = self._optimizers.by_name.items()
+        return TrainingState(
+            self._model,
+            {name: rates.optimizer for name, rates in by_name},
+            {name: rates.torch.scheduler for name, rates in by_name if rates.torch},
+            self._sender.access.scaler,
         )
 
     def need_weights(self) -> None:
@@ -89,6 +98,7 @@ class RunSerializer:
             "snapshots": self.rollbacks.state_dict(),
             "switches": modes_of(self._model),
             "averaged": dict(self._sender.access.averaged_weights),
+            "phases": state.phases.state_dict(),
             "scored": self._sender.scored.state_dict(),
             "validated": self._sender.has_opened("validation"),
         }
@@ -96,7 +106,11 @@ class RunSerializer:
     def whole(self, for_a_file: bool = False) -> Snapshot:
         """The run's state, with the model, optimizers and random streams."""
         streams = self.placement.capture_streams()
-        whole = self.own() | self._objects.state_dict() | {"random": streams}
+        whole: Snapshot = (
+            self.own()
+            | self._objects.state_dict()
+            | {"random": streams, "built_frozen": self.built_frozen.state_dict()}
+        )
         whole |= {"state": self.user_state.state_dict(), "state_identities": self.user_state.identities()}
         if for_a_file and not self._save_frozen and "model" in whole:
             left_out = self._frozen.as_built()
@@ -154,7 +168,10 @@ class RunSerializer:
     def check(self, snapshot: Mapping[str, Any], subject: str) -> None:
         """Refuse a snapshot of either kind that does not fit this run."""
         storable.check_format(snapshot, subject)
+        saved_phase, phase = len(snapshot.get("phases", ())) + 1, len(self._state.phases.ended) + 1
         problem = self._optimizers.mismatch(snapshot["rates"])
+        if _is_whole(snapshot) and saved_phase != phase:
+            problem = f"it is of phase {saved_phase}, and this run is in phase {phase}, as its calls of use() say"
         if problem is None and _is_whole(snapshot):
             problem = self._objects.mismatch(snapshot, self._optimizers.groups_built)
         if problem is None and _is_whole(snapshot):
@@ -192,6 +209,7 @@ class RunSerializer:
             snapshot["repeats"],
             snapshot["seconds"],
         )
+        self._state.phases.load_state_dict(snapshot.get("phases", ()))
         sender.scored.load_state_dict(snapshot.get("scored", {}))
         if _is_whole(snapshot):
             self._load_user_state(snapshot)
@@ -201,9 +219,13 @@ class RunSerializer:
         self._state.measured.load_state_dict(snapshot.get("measured", {}))
         sender.update_access()
         changes = sender.inform(RunResumed, sender.wants[RunResumed]).schedule_changes
-        in_order = [change for _, change in sorted(changes, key=lambda pair: pair[0])]
+        began = max((phase.epoch for phase in self._state.phases.ended), default=-1)
+        in_order = [change for epoch, change in sorted(changes, key=lambda pair: pair[0]) if epoch > began]
         position = self._state.position
+        starts = [rates.torch and rates.torch.start for rates in self._optimizers]
         self._optimizers.load_state_dict(snapshot["rates"], in_order, position.step, position.epochs_done)
+        if _is_whole(snapshot):
+            self._follow_the_script(snapshot, starts)
         sender.update_access()
         if self._state.pending.best_saves and snapshot.get("validated"):  # which are owed the average that was scored
             sender.mark_as_opened("validation")
@@ -220,6 +242,13 @@ class RunSerializer:
     def _may_have_copies(self, snapshot: Mapping[str, Any]) -> bool:
         keeps = any(handler.routing.changes_weights for handler in self._sender.wants.handlers)
         return keeps or bool(snapshot.get("snapshots"))
+
+    def _follow_the_script(self, snapshot: Mapping[str, Any], starts: list[Any]) -> None:
+        """What the user has changed since the save takes effect. `starts` are the schedulers as they were built."""
+        changes = [self.built_frozen.apply_changes(snapshot.get("built_frozen"))]
+        changes += [rates.follow_the_script(start) for rates, start in zip(self._optimizers, starts, strict=True)]
+        for change in filter(None, changes):
+            self._state.note("the script", change)
 
     def _load_user_state(self, snapshot: Mapping[str, Any]) -> None:
         is_own = snapshot["world_size"] == self._ranks.size or self._ranks.rank == 0  # or all would draw alike

@@ -1,0 +1,58 @@
+"""Noticing that a loop has gone over to an optimizer which the run was never given."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from hooklib.backend.wrappers import optimized
+from hooklib.core.errors import RefusedError
+
+_LONG_TURN = 100  # of another's updates in a row, inside an epoch
+
+__tracebackhide__ = True
+
+
+class Strangers:
+    """Counts the steps that other optimizers make on the parameters of the run's own, since the last of those."""
+
+    def __init__(self, own: list[Any]) -> None:
+        self._own = own
+        self._own_ids = set(map(id, own))
+        self._has_worked = False  # whether one of the run's own has, in this epoch
+        self._steps = 0
+        self._name = ""
+        self._overlaps: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self.stop: Callable[[], Any] = lambda: None
+        if own:
+            count = weakref.WeakMethod(self._count)
+            handle = sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(
+                lambda optimizer, *_: (count() or id)(optimizer)
+            )
+            self.stop = weakref.finalize(self, handle.remove)
+
+    def start_epoch(self) -> None:
+        self._has_worked = False
+        self._steps = 0
+
+    def check(self, mid_epoch: bool) -> None:
+        if self._steps >= _LONG_TURN or (self._steps and not mid_epoch and not self._has_worked):
+            self._steps = 0
+            raise RefusedError(
+                f"Another optimizer, a {self._name}, now updates the parameters of the run's own, so its rates and "
+                "checkpoints would be wrong. End the loop, call run.use(optimizer), and go on in a second loop. "
+                "If the two take turns, give both to attach, in a dict."
+            )
+
+    def _count(self, optimizer: Any) -> None:
+        if id(optimizer) in self._own_ids:
+            self._has_worked = True
+            self._steps = 0
+        elif not sys.modules["torch"].compiler.is_compiling():
+            if optimizer not in self._overlaps:
+                self._overlaps[optimizer] = not set(optimized(optimizer)).isdisjoint(optimized(self._own))
+            if self._overlaps[optimizer]:
+                self._steps += 1
+                self._name = type(optimizer).__name__
