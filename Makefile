@@ -18,6 +18,7 @@ lint: .venv/has-test .venv/has-lint
 
 bench: .venv/has-bench
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/adapters.py
 	$(BIN)/python benchmarks/dispatch.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/kills.py

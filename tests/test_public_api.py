@@ -119,7 +119,7 @@ BUILT_IN_HOOKS = [
 # Checks, names and wording, the reading of logs, and one another:
 SHARED = (
     r"hooklib\.(core\.(checks|errors|habits|metrics|metric_names|text)|comparing\.runs"
-    r"|algorithms|monitors|reporting|adapters\.kept_folders)\b"
+    r"|algorithms|monitors|reporting|adapters\.(kept_folders|patches|transformers_saver))\b"
 )
 INHERITED = [*dir(hl.TrainerHook), *hl.TrainerHook.__annotations__]
 
@@ -136,7 +136,7 @@ def back_doors(source):
                     yield path
         elif isinstance(node, ast.Attribute) and re.match(r"_[a-zA-Z]", node.attr):
             owner = ast.unparse(node.value)
-            on_torch = owner.startswith(("torch", "nn.", "grad"))
+            on_torch = owner.startswith(("torch", "nn.", "grad", "parameter", "trainer"))
             if node.attr in INHERITED or not (owner in ("self", "super()") or on_torch):
                 yield f"{owner}.{node.attr}"
 

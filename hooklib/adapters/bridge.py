@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from hooklib.adapters.host import Host, Rate, RateHolder
+from hooklib.adapters.host_weights import HostWeights
 from hooklib.backend import trees
 from hooklib.backend.checkpoints.storable import unpacked
 from hooklib.backend.ranks import current_ranks, reduce_means
@@ -49,6 +52,11 @@ def _with_the_rate(verb: Callable[Concatenate[Bridge, P], R]) -> Callable[Concat
 
 def _on_host(leaf: Any) -> Any:
     return leaf.cpu() if hasattr(leaf, "cpu") and not is_sharded(leaf) else leaf
+
+
+def _optimizers(optimizer: Any, scheduler: Any, unit: str, foreign: Collection[str], writes_lr: bool) -> Optimizers:
+    writes_lr = writes_lr or (isinstance(optimizer, RateHolder) and not optimizer.can_be_set)
+    return Optimizers(optimizer, scheduler, unit, hosted=True, with_own_scheduler=foreign, writes_lr=writes_lr)
 
 
 class Bridge:
@@ -96,23 +104,21 @@ class Bridge:
     ) -> None:
         if saver is None:
             host = without(host, dict.fromkeys(["save_tags", "save_best"], NO_WAY))
-        self._holder = None
-        if isinstance(optimizer, Rate):
-            writes_lr = writes_lr or optimizer.set is None
-            optimizer = self._holder = RateHolder(optimizer, OptimizerStepCompleted in host.sends)
-            host = without(host, self._holder.lacks)
-        optimizers = Optimizers(
-            optimizer, scheduler, schedule_unit, hosted=True, with_own_scheduler=foreign, writes_lr=writes_lr
+        self._holder = (
+            RateHolder(optimizer, OptimizerStepCompleted in host.sends) if isinstance(optimizer, Rate) else None
         )
+        host = without(host, self._holder.lacks) if self._holder else host
+        optimizers = _optimizers(self._holder or optimizer, scheduler, schedule_unit, foreign, writes_lr)
         self._run = Lifecycle(hooks, host, optimizers, current_ranks(), model=model, scaler=scaler, saver=saver)
         self._updates = self._run.updates(list(optimizers)) if self._holder else None
+        self._weights = HostWeights()
+        self._measured: dict[str, float] = {}
         self._is_blocked = False
         self._run.expect(ExpectedMetrics(awaits_validation=validates))
         self._position = self._run.position
         self._validates = validates
         self._held: dict[str, float] = {}
         self._validated: dict[str, list[int]] = {}  # by metric, the epoch and the host's step of its last value
-        self._has_warned_of_the_average = False
         self.run = Run(self._run)
         self.is_starting = True  # training has started or resumed, and no epoch has yet
 
@@ -142,6 +148,17 @@ class Bridge:
         return self._run.pending.end_epoch
 
     @property
+    def wants_losses(self) -> bool:
+        """Whether any hook listens to `complete_batch`."""
+        return bool(self._run.wants[BatchCompleted])
+
+    @property
+    def has_work(self) -> bool:
+        """Whether there is a stop or an epoch's end to obey, or anything to `settle`. A quick step may ask first."""
+        run = self._run
+        return run.pending.needs_pause or run.history.stop_reason is not None or run.replicas is not None
+
+    @property
     def batches(self) -> int:
         """How many batches there have been, over all epochs."""
         return self._position.global_batch_step
@@ -167,10 +184,11 @@ class Bridge:
         self.is_starting = True
         self._is_blocked = False
         if self.should_stop:
-            warn(f"The run has stopped, so there is nothing to resume: {self.run.history.stop_reason}")
+            warn(f"The run has stopped: {self.run.history.stop_reason}. To go on all the same, pass clear_stop=True.")
         try:
             for rates in self._run.optimizers:
                 rates.undo_cuts(applied=False)  # what an earlier `finish` has left
+            self._weights.put_back(self._run.model)
             self._run.begin(hook_steps=self._holder is None, **access)
             if will_save:
                 self._run.check_can_save(whole=False)
@@ -178,6 +196,23 @@ class Bridge:
         except BaseException as error:
             self.fail(error)
             raise
+
+    def use(self, optimizer: Any, scheduler: Any = None, *, foreign: Collection[str] = ()) -> None:
+        """The host has another `optimizer`, `scheduler` and `foreign` now. A new phase begins, as at `Run.use`."""
+        run = self._run
+        holder = RateHolder(optimizer, bool(self._holder and self._holder.announces_updates)) if self._holder else None
+        optimizers = _optimizers(holder or optimizer, scheduler, run.optimizers.unit, foreign, writes_lr=False)
+        if holder:
+            run.sender.use_host(without(run.sender.given_host, holder.lacks))
+        run.check_fit(optimizers)
+        run.unhook_steps()
+        run.follow(optimizers)
+        self._holder = holder
+        self._updates = run.updates(list(optimizers)) if holder else None
+        if not run.is_running:
+            run.state.clear_stop()
+        elif not holder:
+            run.hook_steps()
 
     def limit_by_steps(self, max_steps: int, steps_per_epoch: float | None) -> None:
         """Say that `max_steps` is the only limit, and the `steps_per_epoch` if known. Epoch hooks may warn."""
@@ -218,11 +253,14 @@ class Bridge:
                 rates.undo_cuts(applied=False)
             self._holder.push()
 
-    @_with_the_rate
     def complete_batch(self, loss: Any, weight: Any = None) -> None:
         """A training batch is done. Its `loss` and its `weight` are None if the host does not tell."""
         if self._run.wants[BatchCompleted]:
-            self._run.sender.send(BatchCompleted, loss=loss, weight=weight)
+            self._send_the_batch(loss, weight)
+
+    @_with_the_rate
+    def _send_the_batch(self, loss: Any, weight: Any) -> None:
+        self._run.sender.send(BatchCompleted, loss=loss, weight=weight)
 
     def block_steps(self) -> None:
         """Make whatever steps the host still takes do nothing."""
@@ -275,9 +313,17 @@ class Bridge:
         if self.is_training:
             self._run.open_validation()
 
-    def leave_validation(self) -> None:
-        """It is over, and its values are still to come."""
-        self._run.close_validation()
+    def leave_validation(self, had_other_weights: bool = False) -> None:
+        """It is over, and its values are still to come. If it `had_other_weights` of the host's, call this on those."""
+        self._run.close_validation(had_other_weights)
+
+    def add_baseline(self, values: Mapping[str, Any]) -> bool:
+        """A row of epoch 0 for the `values` of an evaluation before training. Returns false if the run has begun."""
+        if not self.is_running or self._position.epoch or self._position.step or self.run.history.rows:
+            return False
+        self.hold(values)
+        self.add_row(mid_epoch=False, names_complete=False)
+        return True
 
     def close_validation(self, values: Mapping[str, Any], step: int) -> bool:
         """It is over. Hold those `values` that are new at the host's `step`, and return whether there were any."""
@@ -312,18 +358,68 @@ class Bridge:
         if values:
             is_complete = names_complete and (bool(self._validated) or not self._validates)
             run.report(values, mid_epoch, is_complete, validated=self._validated if names_complete else None)
+            row = run.history.rows[-1]
+            self._measured |= {name: row[name] for name in row if name not in values and not is_bookkeeping(name)}
+
+    # The host's logs
+
+    def take_measured(self) -> dict[str, float]:
+        """What hooks have added to the rows since the last call, for the host's loggers."""
+        measured, self._measured = self._measured, {}
+        return measured
+
+    @property
+    def used_rate(self) -> float | None:
+        """The first group's real rate in the last update."""
+        return self._run.optimizers.columns(since_update=True).get("lr")
+
+    @contextmanager
+    def showing_real_rates(self) -> Iterator[None]:
+        """A context for a logger that reads the optimizer, in which that shows the cuts also under a scheduler."""
+        self._show_rates(real=True)
+        try:
+            yield
+        finally:
+            self._show_rates(real=False)
+
+    @_with_the_rate
+    def _show_rates(self, real: bool) -> None:
+        for rates in self._run.optimizers if self.is_running else ():
+            if real:
+                rates.leave_real()
+            else:
+                rates.undo_cuts(applied=False)
 
     # The host's checkpoints
 
-    def warn_if_averaging(self, chooser: str) -> None:
-        """Call this at a validation by which the host's `chooser` picks its best checkpoint."""
-        if self._run.access.averaged_weights and not self._has_warned_of_the_average:
-            self._has_warned_of_the_average = True
-            warn(
-                f"{chooser} picks a checkpoint by the score of the averaged weights, but {self._run.sender.host.name} "
-                "stores and reloads the live ones. For the weights that earned the score, use "
-                "load_weights(path, averaged=True), or add the hook KeepBest()."
-            )
+    @property
+    def averages(self) -> bool:
+        """Whether a hook such as `EMA` validates other weights than the live ones."""
+        routings = [handler.routing for handler in self._run.wants.handlers]
+        return any(routing.rolls_back and routing.changes_weights for routing in routings)
+
+    @property
+    def best_checkpoint(self) -> tuple[float, Path | str] | None:
+        """The value and the path of the first `SaveBest`'s best."""
+        return next((kept[0] for kept in self._run.access.best_saves.values() if kept), None)
+
+    def scored_the_average(self, path: Path | str | None = None, metric: str | None = None) -> bool:
+        """Whether the checkpoint at `path`, which the host may have chosen by a `metric`, is to hold the average."""
+        run = self._run
+        if not run.access.averaged_weights:
+            return False
+        if (ours := run.serializer.best_saves.is_of_the_average(Path(str(path)).name)) is not None:
+            return ours
+        if metric is None or metric in self._validated:
+            return bool(self._validated)
+        return metric in run.state.metrics.latest and run.sender.scored.of(metric) == "average"
+
+    def checkpointing(self, path: Path | str | None = None, metric: str | None = None) -> AbstractContextManager[None]:
+        """The context in which the host writes that checkpoint, for a `path` and a `metric` as above.
+
+        The model then has the weights that were scored. `state_dict` has the live ones, and a resume puts them back.
+        """
+        return self._weights.averaged(self._run.access) if self.scored_the_average(path, metric) else nullcontext()
 
     def on_first_rank(self, function: Callable[[], None]) -> None:
         """Call `function` on rank 0, once all ranks are here, and while they wait."""
@@ -334,8 +430,9 @@ class Bridge:
         """The state of the hooks and their run, for the host's checkpoint. It loads with `weights_only=True`."""
         from hooklib.backend.checkpoints.storable import storable
 
+        weights = self._weights.state_dict(self._run.access)
         of_the_bridge = {"held": dict(self._held), "validated": dict(self._validated)}
-        state: dict[str, Any] = storable(self._run.serializer.own() | of_the_bridge)
+        state: dict[str, Any] = storable(self._run.serializer.own() | of_the_bridge | weights)
         return state
 
     @_with_the_rate
@@ -344,6 +441,7 @@ class Bridge:
         if state is not None:
             on_host = trees.tree_map(_on_host, state)  # a host may have mapped its whole checkpoint to the GPU
             self._run.load(unpacked(on_host), "The hooks' state in the checkpoint")
+            self._weights.load_state_dict(on_host)
             self._held = dict(state["held"])
             self._validated = dict(state["validated"])
             if clear_stop:

@@ -36,6 +36,7 @@ class RateHolder:
 
     def __init__(self, rate: Rate, announces_updates: bool) -> None:
         self.announces_updates = announces_updates
+        self.can_be_set = rate.set is not None
         self._rate = rate
         self._in_host = self._given = float(rate.get())  # these differ if the host rounds what it is given
         self.param_groups: list[dict[str, Any]] = [{"params": [], "lr": self._given}]

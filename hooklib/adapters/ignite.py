@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ from torch import Tensor
 
 from hooklib import tensors
 from hooklib.adapters import Bridge, Host, Saver
+from hooklib.adapters.patches import inside
 from hooklib.core.errors import require
 from hooklib.core.events import BatchCompleted, ValidationCompleted
 from hooklib.core.metric_names import VALIDATION_PREFIXES
@@ -41,6 +45,7 @@ def attach_engine(
     schedule_unit: str = "epoch",
     scaler: Any = None,
     checkpoint: Callable[[Any], Any] | None = None,
+    clear_stop: bool = False,
 ) -> Run:
     """Run hooks in an Ignite engine. Their state becomes part of its `state_dict`.
 
@@ -54,6 +59,7 @@ def attach_engine(
         schedule_unit: Whether a pure schedule moves with each "epoch" or each "step".
         scaler: Your `GradScaler`, if you use one.
         checkpoint: The handler that a `save` calls, such as Ignite's `Checkpoint`.
+        clear_stop: Whether a resumed run goes on although a hook had stopped it.
 
     >>> from ignite.engine import Engine
     >>> engine = Engine(lambda engine, batch: 1.0)
@@ -69,10 +75,11 @@ def attach_engine(
     writes_itself = isinstance(
         scheduler, _handlers.ParamScheduler
     )  # Ignite's own kind, which sets the rate from outside
-    bridge = Bridge(
+    saver = _Saver(trainer, checkpoint)
+    saver.bridge = bridge = Bridge(
         hooks,
         evolve(HOST, lacks=lacks),
-        saver=_Saver(trainer, checkpoint),
+        saver=saver,
         validates=evaluator is not None,
         model=model,
         optimizer=optimizer,
@@ -83,17 +90,20 @@ def attach_engine(
     )
     if earlier := vars(trainer).get("_hooklib"):
         earlier.detach()
-    vars(trainer)["_hooklib"] = _Link(bridge, trainer, evaluator)
+    vars(trainer)["_hooklib"] = _Link(bridge, trainer, evaluator, clear_stop)
     return bridge.run
 
 
 class _Saver(Saver):
+    bridge: Bridge
+
     def __init__(self, trainer: Any, checkpoint: Any) -> None:
         self._trainer = trainer
         self._checkpoint = checkpoint
 
     def write(self, tag: str | None, path: Path | str | None, snapshot: Callable[[], Any]) -> None:
-        self._checkpoint(self._trainer)
+        with self.bridge.checkpointing() if _holds(self._checkpoint, self._trainer) else nullcontext():
+            self._checkpoint(self._trainer)
 
     def next_path(self, tag: str | None, epoch: int, step: int) -> Path | None:
         return self.path_of(f"{tag}-epoch{epoch}-step{step}.pt")
@@ -109,7 +119,9 @@ class _Saver(Saver):
             name: tensors.bare_model(value) if isinstance(value, torch.nn.Module) else value
             for name, value in objects.items()
         }
-        self._checkpoint.save_handler({name: value.state_dict() for name, value in bare.items()}, Path(str(path)).name)
+        with self.bridge.checkpointing(path):
+            states = {name: value.state_dict() for name, value in bare.items()}
+            self._checkpoint.save_handler(states, Path(str(path)).name)
 
     def remove(self, path: Path | str) -> None:
         Path(path).unlink(missing_ok=True)
@@ -118,8 +130,11 @@ class _Saver(Saver):
 class _Link:
     """The handlers on the engines."""
 
-    def __init__(self, bridge: Bridge, trainer: Any, evaluator: Any) -> None:
+    def __init__(self, bridge: Bridge, trainer: Any, evaluator: Any, clear_stop: bool) -> None:
         self.bridge = bridge
+        self._clear_stop = clear_stop
+        self._ran_twice = False
+        self._epoch_began = 0  # the iteration
         self._trainer = trainer
         self._losses = RunningSum()
         self._rollbacks = 0
@@ -132,6 +147,8 @@ class _Link:
             (evaluator, _Events.STARTED, bridge.open_validation),
         ]
         self._handles = [engine.add_event_handler(event, handler) for engine, event, handler in handlers if engine]
+        starting = _handlers_of(trainer)[_Events.STARTED]
+        starting.insert(0, starting.pop())  # ahead of an evaluation before training
         self._evaluator = evaluator
         self._late: list[Any] = []
         vars(trainer).update(state_dict=self._state_dict, load_state_dict=self._load_state_dict, run=self._run)
@@ -154,10 +171,15 @@ class _Link:
         self._steer()
 
     def _start_epoch(self, trainer: Any) -> None:
-        self.bridge.start_epoch(trainer.state.epoch)
+        self._check_it_ran_once()
+        state = trainer.state
+        done = state.iteration % state.epoch_length if self.bridge.is_starting and state.epoch_length else 0
+        self._epoch_began = state.iteration - done
+        self.bridge.start_epoch(state.epoch)
         self._steer()
 
     def _end_batch(self, trainer: Any) -> None:
+        self._check_it_ran_once()
         self._drop_losses_that_were_rolled_back()
         output = trainer.state.output
         loss: Any = output.get("loss") if isinstance(output, Mapping) else output
@@ -167,27 +189,37 @@ class _Link:
         else:
             loss = None
         self.bridge.complete_batch(loss)
-        self._steer(may_save=self._is_mid_epoch())
+        if self.bridge.has_work:
+            self._steer(may_save=self._is_mid_epoch())
 
     def _end_validation(self, evaluator: Any) -> None:
         metrics = evaluator.state.metrics
         values = {name if name.startswith(VALIDATION_PREFIXES) else f"val_{name}": metrics[name] for name in metrics}
         state = self._trainer.state
-        if self.bridge.close_validation(values, state.iteration):
-            if any(map(_saves_by_score, (self._trainer, evaluator))):
-                self.bridge.warn_if_averaging("Checkpoint")
+        if self.bridge.add_baseline(values):
+            self._steer()
+        elif self.bridge.close_validation(values, state.iteration):
             self._hold_training_values()
             self.bridge.add_row(mid_epoch=self._is_mid_epoch())
+            state.metrics.update(self.bridge.take_measured())
             self._steer(may_save=self._is_mid_epoch())
-        elif values and self.bridge.is_training and state.iteration:
+        elif values and (self.bridge.is_training if state.iteration else self.bridge.is_running):
+            self._ran_twice = True
+
+    def _check_it_ran_once(self) -> None:
+        """In the trainer's own handlers, since an engine that a handler has raised in cannot run again."""
+        if self._ran_twice:
+            self._ran_twice = False
             raise ValueError(
                 "The evaluator ran twice on the same weights, so nobody can know which was the validation. "
                 "Give other data an evaluator of its own."
             )
 
     def _end_epoch(self, trainer: Any) -> None:
+        self._check_it_ran_once()
         self._hold_training_values()
         self.bridge.end_epoch()
+        trainer.state.metrics.update(self.bridge.take_measured())
         self._steer()
 
     def _drop_losses_that_were_rolled_back(self) -> None:
@@ -203,7 +235,7 @@ class _Link:
 
     def _is_mid_epoch(self) -> bool:
         state = self._trainer.state
-        return not state.epoch_length or state.iteration % state.epoch_length != 0
+        return not state.epoch_length or state.iteration - self._epoch_began < state.epoch_length
 
     def _steer(self, may_save: bool = True) -> None:
         bridge = self.bridge
@@ -221,16 +253,58 @@ class _Link:
 
     def _load_state_dict(self, state: Mapping[str, Any]) -> None:
         type(self._trainer).load_state_dict(self._trainer, state)
-        self.bridge.resume(state.get(STATE_KEY), self._trainer.state.iteration)
+        self.bridge.resume(state.get(STATE_KEY), self._trainer.state.iteration, clear_stop=self._clear_stop)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return type(self._trainer).run(self._trainer, *args, **kwargs)
+            with self._standing_around():
+                return type(self._trainer).run(self._trainer, *args, **kwargs)
         except BaseException as error:  # a handler for EXCEPTION_RAISED would change what becomes of it
             self.bridge.fail(error)
             raise
 
+    @contextmanager
+    def _standing_around(self) -> Iterator[None]:
+        """Ignite's own handlers that save or log."""
+        engines = filter(None, [self._trainer, self._evaluator])
+        lists = [(engine, entries) for engine in engines for entries in _handlers_of(engine).values()]
+        originals = {}
+        for engine, entries in lists:
+            for index, (handler, *rest) in enumerate(entries):
+                if context := self._context_for(inspect.unwrap(handler), engine):
+                    entries[index] = (stand_in := functools.partial(inside, context, handler), *rest)
+                    originals[stand_in] = handler
+        try:
+            yield
+        finally:
+            for _, entries in lists:
+                entries[:] = [
+                    (originals.get(one, one) if isinstance(one, functools.partial) else one, *rest)
+                    for one, *rest in entries
+                ]
 
-def _saves_by_score(engine: Any) -> bool:
-    handlers = [handler for entries in vars(engine)["_event_handlers"].values() for handler, *_ in entries]
-    return any(isinstance(handler, _handlers.Checkpoint) and handler.score_function for handler in handlers)
+    def _context_for(self, handler: Any, engine: Any) -> Callable[[], AbstractContextManager[None]] | None:
+        if any(kind.__name__ == "BaseOptimizerParamsHandler" for kind in type(handler).__mro__):
+            return self.bridge.showing_real_rates
+        if isinstance(handler, _handlers.Checkpoint) and (handler.score_function or _holds(handler, self._trainer)):
+            return functools.partial(self._checkpointing, handler, engine)
+        return None
+
+    def _checkpointing(self, handler: Any, engine: Any) -> AbstractContextManager[None]:
+        """A score is one of the validation if it is among the evaluator's values, whatever its sign."""
+        if handler.score_function is None or engine is self._evaluator:
+            return self.bridge.checkpointing()
+        metrics = self._evaluator.state.metrics.values() if self._evaluator else ()
+        scores = [abs(float(value)) for value in metrics if isinstance(value, float) or getattr(value, "ndim", 1) == 0]
+        is_validated = abs(float(handler.score_function(self._trainer))) in scores
+        return self.bridge.checkpointing() if is_validated else nullcontext()
+
+
+def _handlers_of(engine: Any) -> dict[Any, list[Any]]:
+    handlers: dict[Any, list[Any]] = vars(engine)["_event_handlers"]
+    return handlers
+
+
+def _holds(checkpoint: Any, trainer: Any) -> bool:
+    """Whether it saves the trainer, and with that the hooks' state."""
+    return any(part is trainer for part in getattr(checkpoint, "to_save", {}).values())

@@ -1,70 +1,91 @@
 """Keeping the checkpoints that hooks have tagged from a host that deletes its older folders.
 
-Such a folder moves into `kept/`. A link takes its place, which the host reads through but cannot delete,
-and a second link, `TAG-stepN`, says why it is kept. All that is known is on disk, so it holds across a resume.
+Such a folder gets a copy, `_kept/TAG-stepN`, of hard links where the file system has them. Where it has symbolic
+links, `TAG-stepN` leads there. All that is known is on disk, so it holds across a resume.
 """
 
 from __future__ import annotations
 
+import functools
+import os
 import re
 import shutil
-from collections.abc import Iterable
+import uuid
+from contextlib import suppress
 from pathlib import Path
 
-from hooklib.core.errors import warn
+from hooklib.backend.checkpoints.hosts import KEPT, OWN_STATE, place_of
 
-_KEPT = "kept"
+__all__ = ["OWN_STATE", "KeptFolders", "unshare"]
+
 _ONLY_OURS = ".only-for-its-value"  # a file in a folder that the host would not have written by itself
-_TAG_LINK = re.compile(r"(?P<tag>.+)-step(?P<step>\d+)")
 
 
-def keep(folder: Path, step: int, tags: Iterable[str], keep_last: int | None) -> None:
-    """Keep this folder under these tags, and hand back those that are now the oldest of too many."""
-    root = folder.parent
-    target = Path(_KEPT, folder.name)
+class KeptFolders:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def path_of(self, name: str) -> Path:
+        return self.root / name if self._has_links or (self.root / name).exists() else self.root / KEPT / name
+
+    def draft(self, name: str) -> Path:
+        """Where to put the folder together, which `finish` then gives its name."""
+        return self.root / KEPT / f".{name}.tmp"
+
+    def copy(self, folder: Path, name: str) -> None:
+        shutil.rmtree(self.draft(name), ignore_errors=True)
+        shutil.copytree(folder, self.draft(name), copy_function=_link_or_copy)
+
+    def finish(self, name: str) -> None:
+        self._delete(name)
+        self.draft(name).rename(self.root / KEPT / name)
+        if self._has_links:
+            (self.root / name).symlink_to(Path(KEPT, name), target_is_directory=True)
+
+    def keep_the_last(self, tag: str, count: int | None) -> None:
+        matches = [re.fullmatch(rf"{re.escape(tag)}-step(\d+)", name) for name in os.listdir(self.root / KEPT)]
+        for match in sorted(filter(None, matches), key=lambda match: int(match[1]))[: -count if count else 0]:
+            self._delete(match[0])
+
+    def mark_as_only_ours(self, folder: Path, is_only_ours: bool) -> None:
+        (folder / _ONLY_OURS).unlink(missing_ok=True)
+        if is_only_ours:
+            (folder / _ONLY_OURS).touch()
+
+    def release(self, name: str, hosts_best: str | None) -> None:
+        """Delete it, and the host's folder too if the host never wanted that."""
+        self._delete(name)
+        folder = self.root / f"checkpoint-{name.rpartition('-step')[2]}"
+        is_the_hosts_best = hosts_best is not None and Path(hosts_best).name == folder.name
+        if (folder / _ONLY_OURS).exists() and not folder.is_symlink() and not is_the_hosts_best:
+            shutil.rmtree(folder)
+
+    def _delete(self, name: str) -> None:
+        if (self.root / name).is_symlink():
+            (self.root / name).unlink()
+        if place_of(self.root, name).parent.name == KEPT:
+            shutil.rmtree(self.root / KEPT / name)
+
+    @functools.cached_property
+    def _has_links(self) -> bool:
+        trial = self.root / f"_trial-{uuid.uuid4().hex}"
+        self.root.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):
+            os.symlink(KEPT, trial, target_is_directory=True)
+            trial.unlink()
+            return True
+        return False
+
+
+def unshare(folder: Path, pattern: str = "*") -> None:
+    """Before these files are written again, delete those that have a second name, which must not change."""
+    for file in folder.rglob(pattern):
+        if file.is_file() and file.stat().st_nlink > 1:
+            file.unlink()
+
+
+def _link_or_copy(source: str, target: str) -> None:
     try:
-        if not folder.is_dir():
-            raise FileNotFoundError("it is not there")
-        for tag in tags:
-            link = root / f"{tag}-step{step}"
-            if not link.is_symlink():
-                link.symlink_to(target, target_is_directory=True)
-            for old in _links(root, tag)[:-keep_last] if keep_last else ():
-                old.unlink()
-    except OSError as error:
-        warn(f"{folder} cannot be kept from save_total_limit, which will delete it ({error}). Unset that limit.")
-        return
-    if not folder.is_symlink():
-        (root / _KEPT).mkdir(exist_ok=True)
-        folder.rename(root / target)
-        folder.symlink_to(target, target_is_directory=True)
-    _hand_back_untagged(root)
-
-
-def mark_as_only_ours(folder: Path) -> None:
-    (folder / _ONLY_OURS).touch()
-
-
-def release(link: Path) -> None:
-    """Take this tag off its folder, which goes back to the host, or is deleted if the host never wanted it."""
-    if link.is_symlink():
-        link.unlink()
-        _hand_back_untagged(link.parent)
-
-
-def _links(root: Path, tag: str | None = None) -> list[Path]:
-    """The oldest first."""
-    matches = filter(None, (_TAG_LINK.fullmatch(path.name) for path in root.iterdir() if path.is_symlink()))
-    in_order = sorted(matches, key=lambda match: int(match["step"]))
-    return [root / match[0] for match in in_order if tag in (None, match["tag"])]
-
-
-def _hand_back_untagged(root: Path) -> None:
-    tagged = {link.readlink().name for link in _links(root)}
-    for kept in list((root / _KEPT).iterdir()):
-        stand_in = root / kept.name
-        if kept.name not in tagged and stand_in.is_symlink():
-            stand_in.unlink()
-            kept.rename(stand_in)
-            if (stand_in / _ONLY_OURS).exists():
-                shutil.rmtree(stand_in)
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)

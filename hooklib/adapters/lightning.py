@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -10,10 +11,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+import torch
 from attrs import evolve
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from hooklib.adapters import Bridge, HasRun, Host, Saver
+from hooklib.adapters.patches import Patches
 from hooklib.core import checks
 from hooklib.core.errors import require
 from hooklib.core.events import BatchCompleted, CheckpointSaved, CheckpointSaving
@@ -53,13 +56,19 @@ class HooksCallback(HasRun, _Callback):
     Args:
         hooks: A list of hooks, or a `HookRegistry`.
         keep_last: How many checkpoints of each tag to keep, of those that `save(tag)` writes beside Lightning's own.
+        clear_stop: Whether a resumed run goes on although a hook had stopped it.
 
     >>> HooksCallback([hl.EarlyStopping("val_loss")]).hooks.hooks
     [EarlyStopping('val_loss')]
     """
 
-    def __init__(self, hooks: Any, *, keep_last: int | None = 3) -> None:
+    _clear_stop = False
+    _baseline: tuple[dict[str, Any], list[Any]] | None = None  # of `trainer.validate`, with the weights' versions
+    _hosts_best = ""  # what an unmonitored `ModelCheckpoint` called its best, before we gave it ours
+
+    def __init__(self, hooks: Any, *, keep_last: int | None = 3, clear_stop: bool = False) -> None:
         HasRun.__init__(self, hooks)
+        self._clear_stop = clear_stop
         self._keep_last = None if keep_last is None else checks.whole_number("keep_last", keep_last, at_least=1)
         self._loaded: dict[str, Any] | None = None
         self._seen: dict[str, Any] = {}
@@ -76,6 +85,8 @@ class HooksCallback(HasRun, _Callback):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if self._loaded is None and self._latest and trainer.global_step:  # the same trainer goes on
             self._loaded = self._bridge.state_dict()
+        self._patches = Patches()
+        self._optimizers = list(trainer.optimizers)
         self._latest = Bridge(
             self.hooks,
             evolve(HOST, clips_first=True, lacks=_CLIPS) if trainer.gradient_clip_val else HOST,
@@ -90,10 +101,7 @@ class HooksCallback(HasRun, _Callback):
         loaded = self._loaded
         self._loaded = None
         self._seen = dict(trainer.callback_metrics)
-        self._bridge.resume(loaded, trainer.global_step)
-        if _logs_at_epoch_end(pl_module):
-            place = len(trainer.callbacks) - len(trainer.checkpoint_callbacks)
-            trainer.callbacks.insert(place, _AfterTheModule(self._end_epoch))
+        self._bridge.resume(loaded, trainer.global_step, clear_stop=self._clear_stop)
         length = trainer.num_training_batches
         self._bridge.begin(
             will_save=bool(trainer.checkpoint_callbacks),
@@ -104,6 +112,11 @@ class HooksCallback(HasRun, _Callback):
         )
         if trainer.max_steps > 0 and (trainer.max_epochs or -1) < 0:
             self._bridge.limit_by_steps(trainer.max_steps, length / trainer.accumulate_grad_batches)
+        self._attempts = self._bridge.attempted_updates
+        self._stand_around(trainer)
+        baseline, self._baseline = self._baseline, None
+        if baseline and baseline[1] == _versions(pl_module) and self._bridge.add_baseline(baseline[0]):
+            self._bridge.settle()
         self._steer(trainer)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -113,16 +126,22 @@ class HooksCallback(HasRun, _Callback):
     def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
         if self._bridge.is_starting:  # Lightning does not announce the epoch that it resumes in
             self._bridge.start_epoch(trainer.current_epoch + 1)
+        if trainer.strategy.optimizers != self._optimizers:
+            self._optimizers = list(trainer.optimizers)
+            self._bridge.use(**_optimizers(trainer))
         self._bridge.count_batch()
-        self._attempts = self._bridge.attempted_updates
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        batches = trainer.accumulate_grad_batches  # by which Lightning has divided it
-        self._bridge.complete_batch(loss if loss is None or batches == 1 else loss * batches)
-        self._steer(trainer)
-        if self._attempts != self._bridge.attempted_updates and not trainer.is_last_batch:
-            self._bridge.settle()
+        bridge = self._bridge
+        if bridge.wants_losses:
+            loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+            batches = trainer.accumulate_grad_batches  # by which Lightning has divided it
+            bridge.complete_batch(loss if loss is None or batches == 1 else loss * batches)
+        attempts, self._attempts = self._attempts, bridge.attempted_updates
+        if bridge.has_work:
+            self._steer(trainer)
+            if attempts != self._attempts and not trainer.is_last_batch:
+                bridge.settle()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._latest and self._bridge.is_training:  # so not a sanity check
@@ -131,32 +150,71 @@ class HooksCallback(HasRun, _Callback):
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         values = {"val_loss" if name == "loss" else name: value for name, value in self._fresh_values(trainer).items()}
-        if self._latest and self._bridge.close_validation(values, trainer.global_step):
-            if any(getattr(callback, "monitor", None) in values for callback in trainer.checkpoint_callbacks):
-                self._bridge.warn_if_averaging("ModelCheckpoint")
+        if trainer.state.fn == "validate":
+            self._baseline = (values, _versions(pl_module)) if not trainer.global_step else None
+        elif self._latest and self._bridge.close_validation(values, trainer.global_step):
             if not trainer.is_last_batch and not trainer.should_stop:  # else the epoch's means are about to follow
                 self._bridge.add_row(mid_epoch=True)
+                self._log_measured(trainer)
                 self._bridge.settle()
             self._steer(trainer)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if not _logs_at_epoch_end(pl_module):
-            self._end_epoch(trainer)
+        trainer.callbacks.insert(0, _AfterTheModule(self._end_epoch))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        _remove_helper(trainer)
+        self._patches.undo()
         self._bridge.finish()
+        self._name_our_best(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         _remove_helper(trainer)
         if self._latest:
+            self._patches.undo()
             self._bridge.fail(exception)
+            self._name_our_best(trainer)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._loaded = None  # as by `validate(ckpt_path=...)`, which resumes nothing
+
+    def _stand_around(self, trainer: Any) -> None:
+        """Lightning's own saving and logging."""
+        bridge = self._bridge
+        self._patches.replace(trainer, "save_checkpoint", functools.partial(_save_the_scored, bridge, trainer))
+        for callback in trainer.callbacks:
+            if any(kind.__name__ == "LearningRateMonitor" for kind in type(callback).__mro__):
+                self._patches.surround(callback, "on_train_batch_start", bridge.showing_real_rates)
+                self._patches.surround(callback, "on_train_epoch_start", bridge.showing_real_rates)
+        keeper = _unmonitored(trainer)
+        if keeper and bridge.best_checkpoint and keeper.best_model_path == str(bridge.best_checkpoint[1]):
+            keeper.best_model_path = self._hosts_best  # or it would delete ours as its previous one
+
+    def _name_our_best(self, trainer: Any) -> None:
+        keeper = _unmonitored(trainer)
+        best = self._bridge.best_checkpoint
+        if keeper and best and keeper.best_model_path != str(best[1]):
+            self._hosts_best = keeper.best_model_path
+            keeper.best_model_path = str(best[1])
+
+    def _log_measured(self, trainer: Any) -> None:
+        if measured := self._bridge.take_measured():
+            as_tensors = {name: torch.tensor(value) for name, value in measured.items()}
+            self._seen |= as_tensors
+            trainer.callback_metrics.update(as_tensors)
+            trainer.progress_bar_metrics.update(measured)
+            for logger in trainer.loggers:
+                logger.log_metrics(measured | {"epoch": trainer.current_epoch}, step=max(trainer.global_step - 1, 0))
 
     def _end_epoch(self, trainer: Any) -> None:
+        _remove_helper(trainer)
         self._bridge.hold(self._training_values(trainer))
         self._bridge.end_epoch()
+        self._log_measured(trainer)
         self._bridge.settle()
         self._steer(trainer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_optimizers": []}
 
     def _steer(self, trainer: Any) -> None:
         trainer.should_stop = trainer.should_stop or self._bridge.should_stop
@@ -177,7 +235,7 @@ _CLIPS = {"disable_gradient_clipping": "it clips first, by gradient_clip_val. Le
 
 
 class _AfterTheModule(_Monitoring):
-    """Lightning calls only its two monitoring callbacks after a module's own `on_train_epoch_end`."""
+    """Lightning calls only its two monitoring callbacks after all else that may log in `on_train_epoch_end`."""
 
     def __init__(self, end_epoch: Callable[[Any], None]) -> None:
         self._end_epoch = end_epoch
@@ -253,8 +311,21 @@ def _optimizers(trainer: Any) -> dict[str, Any]:
     return {"optimizer": optimizers, "scheduler": schedulers or None, "foreign": foreign}
 
 
-def _logs_at_epoch_end(module: Any) -> bool:
-    return not module.on_train_epoch_end.__module__.endswith(".core.hooks")
+def _save_the_scored(bridge: Bridge, trainer: Any, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    path = args[0] if args else kwargs["filepath"]
+    choosers = [one for one in trainer.checkpoint_callbacks if path in getattr(one, "best_k_models", ())]
+    with bridge.checkpointing(path, choosers[0].monitor if choosers else None):
+        save(*args, **kwargs)
+
+
+def _unmonitored(trainer: Any) -> Any:
+    """The callback that `ckpt_path="best"` asks, if it has no best of its own."""
+    callback = trainer.checkpoint_callback
+    return callback if hasattr(callback, "best_model_path") and callback.monitor is None else None
+
+
+def _versions(module: Any) -> list[Any]:
+    return [(id(parameter), parameter._version) for parameter in module.parameters()]
 
 
 def _remove_helper(trainer: Any) -> None:

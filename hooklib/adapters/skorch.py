@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import re
 from typing import Any
 
 from attrs import evolve
@@ -34,6 +36,7 @@ class HooksCallback(HasRun, _skorch.callbacks.Callback):  # type: ignore[name-de
     [EarlyStopping('valid_loss')]
     """
 
+    hooks: Any
     _saved: dict[str, Any] | None = None  # the run's state, in a copy of a fitted net
 
     def __init__(self, hooks: Any) -> None:
@@ -46,6 +49,19 @@ class HooksCallback(HasRun, _skorch.callbacks.Callback):  # type: ignore[name-de
         self._latest = None
         self._closed_run = None
         self._saved = None
+        return self
+
+    def set_params(self, **params: Any) -> HooksCallback:
+        """`params` may name a hook's argument by its place, as `hooks__1__patience`. The hook is then a copy."""
+        self.hooks = params.pop("hooks", self.hooks)
+        for key, value in params.items():
+            match = re.fullmatch(r"hooks__(\d+)__(\w+)", key)
+            hooks = list(self.hooks)
+            if not match or int(match[1]) >= len(hooks) or not hasattr(hooks[int(match[1])], match[2]):
+                raise ValueError(f"HooksCallback has no parameter {key!r}. Name a hook's as in hooks__0__patience.")
+            hooks[int(match[1])] = changed = copy.deepcopy(hooks[int(match[1])])
+            setattr(changed, match[2], value)
+            self.hooks = hooks
         return self
 
     def on_train_begin(self, net: Any, **_: Any) -> None:
@@ -64,6 +80,7 @@ class HooksCallback(HasRun, _skorch.callbacks.Callback):  # type: ignore[name-de
             optimizer=net.optimizer_,
             foreign=[""] if any(isinstance(callback, _skorch.callbacks.LRScheduler) for callback in callbacks) else [],
         )
+        _refuse_a_best_of_the_live_weights(self._bridge, callbacks)
         self._saved = None
         if saved and net.history:
             self._bridge.resume(saved, step=0, clear_stop=True)
@@ -94,6 +111,10 @@ class HooksCallback(HasRun, _skorch.callbacks.Callback):  # type: ignore[name-de
         bridge.hold(values)
         bridge.close_validation(validation, len(net.history))
         bridge.end_epoch()
+        for name, value in bridge.take_measured().items():
+            net.history.record(name, value)
+        if "event_lr" in net.history[-1]:
+            net.history.record("event_lr", bridge.used_rate)
         bridge.settle()
         if bridge.should_stop:
             raise KeyboardInterrupt  # skorch's way to stop
@@ -106,6 +127,16 @@ class HooksCallback(HasRun, _skorch.callbacks.Callback):  # type: ignore[name-de
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_saved": self._bridge.state_dict() if self._latest else self._saved}
+
+
+def _refuse_a_best_of_the_live_weights(bridge: Bridge, callbacks: list[Any]) -> None:
+    for callback in callbacks if bridge.averages else ():
+        keeps = isinstance(callback, _skorch.callbacks.Checkpoint) or getattr(callback, "load_best", False)
+        if keeps and str(callback.monitor).startswith("valid_"):
+            raise ValueError(
+                f"skorch's {type(callback).__name__} would choose by the average's score, and keep the live weights. "
+                "Use the hook KeepBest() in its place, and save the net after fit."
+            )
 
 
 def _is_a_metric(name: str) -> bool:

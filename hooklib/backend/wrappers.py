@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from numbers import Real
 from typing import Any
 
+_OPTIMIZER_WRAPPERS = ("AcceleratedOptimizer", "_FabricOptimizer", "LightningOptimizer")
 _MODEL_WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module", "DataParallel": "module"}
 
 
@@ -88,7 +89,8 @@ def optimized(optimizer: Any) -> list[Any]:
 
 
 def bare_optimizer(optimizer: Any) -> Any:
-    return bare_optimizer(optimizer.optimizer) if is_a(optimizer, "AcceleratedOptimizer") else optimizer
+    is_wrapped = any(is_a(optimizer, name) for name in _OPTIMIZER_WRAPPERS)
+    return bare_optimizer(optimizer.optimizer) if is_wrapped else optimizer
 
 
 def has_rates(optimizer: Any) -> bool:

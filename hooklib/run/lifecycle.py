@@ -220,6 +220,10 @@ class Lifecycle:
             hooked = [rates for rates in members if rates.sees_updates]
             self._step_hooks += [StepHooks(rates, *shared, listener, joint) for rates in hooked]
 
+    def unhook_steps(self) -> None:
+        while self._step_hooks:
+            self._step_hooks.pop().remove()
+
     def finish_events(self) -> None:
         """Deliver what an error between two updates has cut off. An epoch's start and end come again by themselves."""
         self.rows.finish()
@@ -231,15 +235,14 @@ class Lifecycle:
 
     def use(self, optimizers: Optimizers, was_closed: bool = False) -> None:
         """Begin a new phase with these, in a run that is not running. `was_closed` is by the script itself."""
-        file = self._end_the_phase() if self.phases.awaited is None else None
-        limits = self.access.max_epochs, self.access.max_steps
-        self.phases.end(Ended(file, self.position.epoch, limits, was_closed))
-        self.follow(optimizers)
+        self.follow(optimizers, self._end_the_phase() if self.phases.awaited is None else None, was_closed)
         self.state.clear_stop()
         self.serializer.built_frozen.take(anew=True)
 
-    def follow(self, optimizers: Optimizers) -> None:
-        """Put these in the place of the run's optimizers."""
+    def follow(self, optimizers: Optimizers, file: str | None = None, was_closed: bool = False) -> None:
+        """End the phase, whose last checkpoint is `file`, and put these in the place of its optimizers."""
+        limits = self.access.max_epochs, self.access.max_steps
+        self.phases.end(Ended(file, self.position.epoch, limits, was_closed))
         self.optimizers.become(optimizers)
         self.optimizers.keep_a_journal(self.state.note)
         if self.access.weights:
@@ -249,8 +252,8 @@ class Lifecycle:
         self.sender.scored.counts_steps = self.access.counts_steps
         self.sender.use_host(self.sender.given_host)
         self.sender.forget_unfinished()
-        names = " and ".join(type(rates.optimizer).__name__ for rates in optimizers)
-        self.state.note("use", f"phase {len(self.phases.ended) + 1} begins, with {names}")
+        names = " and ".join(type(rates.optimizer).__name__ for rates in optimizers if rates.sees_updates)
+        self.state.note("use", f"phase {len(self.phases.ended) + 1} begins" + (f", with {names}" if names else ""))
 
     def check_fit(self, optimizers: Optimizers) -> None:
         """Raise if the run could not go on with these."""
@@ -285,7 +288,7 @@ class Lifecycle:
         if earlier and earlier is not self and earlier.is_running and not earlier.busy_with:
             try:
                 if not earlier.hooks.owners.lost:
-                    earlier.checkpoints.save_any_progress()
+                    earlier.checkpoints.save_any_progress(marked=bool(earlier.sender.unfinished))
             finally:
                 earlier.finish("interrupted")
         _IN_FOLDERS[key] = self
@@ -407,8 +410,8 @@ class Lifecycle:
             self.need_weights()
             self.sender.open_scope("validation")
 
-    def close_validation(self) -> None:
-        self.sender.close_validation()
+    def close_validation(self, had_other_weights: bool = False) -> None:
+        self.sender.close_validation(had_other_weights)
 
     # Between updates
 
@@ -482,8 +485,7 @@ class Lifecycle:
             if was_running and isinstance(error, RefusedError):
                 self._save_before(error)
             self.hooks.close()
-            while self._step_hooks:
-                self._step_hooks.pop().remove()
+            self.unhook_steps()
             while self.at_the_end:
                 self.at_the_end.pop()()
             if was_running:

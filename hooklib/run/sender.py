@@ -204,9 +204,13 @@ class Sender:
         finally:
             self.scored.is_validating = self.is_open("validation")
 
-    def close_validation(self) -> None:
-        """Leave a validation whose values are still to be reported. Hooks get a last look at its weights."""
-        awaits_its_row = self.is_open("validation") and self._rows_at_validation == len(self._state.history)
+    def close_validation(self, had_other_weights: bool = False) -> None:
+        """Leave a validation whose values are still to be reported. Hooks get a last look at its weights.
+
+        It `had_other_weights` if the loop itself has swapped some in.
+        """
+        is_special = had_other_weights or self._rows_at_validation == len(self._state.history)
+        awaits_its_row = self.is_open("validation") and is_special
         self._rows_at_validation = None
         try:
             if self.is_open("validation"):

@@ -186,7 +186,7 @@ def in_transformers(job, eval_dataset=None, **options):
             }
 
     cadence = {"eval_strategy": "epoch"} if job.every == STEPS else {"eval_strategy": "steps", "eval_steps": job.every}
-    defaults = {"save_strategy": "epoch", "logging_strategy": "epoch", "max_grad_norm": 0, "eval_on_start": True}
+    defaults = {"save_strategy": "epoch", "logging_strategy": "epoch", "max_grad_norm": 0}
     arguments = transformers.TrainingArguments(
         str(job.folder),
         report_to="none",
@@ -234,7 +234,7 @@ def in_ignite(job):
     when = (
         events.EPOCH_COMPLETED if job.every == STEPS else events.ITERATION_COMPLETED(every=job.every * job.accumulate)
     )
-    trainer.add_event_handler(events.STARTED | when, lambda: evaluator.run([0]))
+    trainer.add_event_handler(when, lambda: evaluator.run([0]))
     trainer.add_event_handler(events.EPOCH_COMPLETED, ignite.handlers.Checkpoint(objects, saver))
     if job.resume:
         ignite.handlers.Checkpoint.load_objects(objects, next(job.folder.glob("checkpoint*.pt")))

@@ -22,6 +22,10 @@ def averaging_job():
     return job
 
 
+def check_scored(weight, history):
+    assert abs(weight.item() + 3) == pytest.approx(min(history["val_loss"]), 1e-6)
+
+
 def check_best(path, history, key="slope.w"):
     best = pytest.approx(min(history["val_loss"]), 1e-6)
     assert abs(hl.load_weights(path, averaged=True)[key].item() + 3) == best
@@ -31,14 +35,14 @@ def check_best(path, history, key="slope.w"):
 def test_lightnings_best_checkpoint_holds_the_average(monkeypatch):
     best = lightning.callbacks.ModelCheckpoint("best", monitor="val_loss")
     monkeypatch.setattr(lightning.callbacks, "ModelCheckpoint", lambda *_: best)
-    with pytest.warns(hl.HooklibWarning, match="ModelCheckpoint picks .* reloads the live ones"):
-        history = in_lightning(averaging_job())
+    history = in_lightning(averaging_job())
+    check_scored(torch.load(best.best_model_path)["state_dict"]["slope.w"], history)
     check_best(best.best_model_path, history)
 
 
 def test_transformers_best_checkpoint_holds_the_average():
-    with pytest.warns(hl.HooklibWarning, match="load_best_model_at_end picks .* reloads the live ones"):
-        history = in_transformers(averaging_job(), load_best_model_at_end=True)
+    history = in_transformers(job := averaging_job(), load_best_model_at_end=True)
+    check_scored(job.model.w, history)
     check_best(json.loads(Path("run/checkpoint-8/trainer_state.json").read_text())["best_model_checkpoint"], history)
 
 
@@ -54,8 +58,8 @@ def test_ignites_best_checkpoint_holds_the_average():
     best = ignite.handlers.Checkpoint(objects, "best", score_function=lambda _: -evaluator.state.metrics["loss"])
     trainer.add_event_handler(events.EPOCH_COMPLETED, lambda: evaluator.run([0]))
     trainer.add_event_handler(events.EPOCH_COMPLETED, best)
-    with pytest.warns(hl.HooklibWarning, match="Checkpoint picks"):
-        trainer.run(job.data, max_epochs=4)
+    trainer.run(job.data, max_epochs=4)
+    check_scored(torch.load(best.last_checkpoint)["net"]["w"], run.history)
     check_best(best.last_checkpoint, run.history, "w")
 
 
@@ -67,9 +71,9 @@ def test_a_tagged_checkpoint_survives_save_total_limit_also_across_a_resume():
     train(3, resume=False)
     train(9, resume=True)
     names = {path.name for path in Path("run").iterdir()}
-    assert names == {"kept", *(f"best-step{n}" for n in (6, 8, 10)), *(f"checkpoint-{n}" for n in (6, 8, 10, 16, 18))}
+    assert names == {"_kept", *(f"best-step{n}" for n in (6, 8, 10)), "checkpoint-16", "checkpoint-18"}
     assert hl.load_weights("run/best-step10")["slope.w"].item() == pytest.approx(-sum(0.9**t for t in range(10)))
-    assert len(list(Path("run/kept").iterdir())) == 3
+    assert len(list(Path("run/_kept").iterdir())) == 3
 
 
 @pytest.mark.parametrize("averaging", [[], [hl.EMA(0.5)]], ids=["live", "averaged"])

@@ -256,9 +256,7 @@ def test_the_best_checkpoints_are_kept_in_every_loop_that_saves(host):
     assert [weight.item() for weight in weights] == pytest.approx([-sum(0.9**t for t in range(n)) for n in (10, 4)])
 
 
-@pytest.mark.parametrize(
-    ("options", "steps"), [({"save_strategy": "no"}, [4, 10]), ({"save_total_limit": 1}, [4, 10, 12])]
-)
+@pytest.mark.parametrize(("options", "steps"), [({"save_strategy": "no"}, [4, 10]), ({"save_total_limit": 1}, [12])])
 def test_in_transformers_no_folder_but_the_best_and_its_own_is_left(options, steps):
     in_transformers(Job([hl.SaveBest(k=2)], [4, 2, 3, 5, 1, 6], 6), **options)
     assert (

@@ -96,8 +96,8 @@ class _Job:
         self.optimizers = [torch.optim.RMSprop(group, lr=0.01) for group in groups]
         self.schedulers = [SCHEDULES[self.schedule](optimizer) for optimizer in self.optimizers]
         optimizer = dict(zip("ab", self.optimizers, strict=True)) if as_a_dict else self._one_or_all(self.optimizers)
-        run.use(optimizer, self._one_or_all(self.schedulers))
         self.phase = 2
+        run.use(optimizer, self._one_or_all(self.schedulers))
 
     def _teach(self, event):
         self.state["teacher"].bias.data.lerp_(self.model[4].bias.detach()[:2], 0.1)

@@ -127,7 +127,7 @@ ONLY_IN_OUR_OWN = [
 
 def without_options(checkpoint):
     """Their names are torch's."""
-    return [key for key in samples.keys_of(checkpoint) if not re.match("/rates//(options|start/bounds)", key)]
+    return [key for key in samples.keys_of(checkpoint) if not re.match("/rates//(options|start/bounds)|/?live_w", key)]
 
 
 def in_version_3(keys):

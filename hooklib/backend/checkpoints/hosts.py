@@ -15,13 +15,15 @@ from hooklib.backend.wrappers import plain_name
 from hooklib.core.errors import CheckpointError, require
 
 Weights = dict[str, Any]
+KEPT = "_kept"  # the folder of tagged ones in Transformers, which pushes nothing that starts with an underscore
+OWN_STATE = "hooklib.pt"  # in such a one that has no optimizer.pt
 
 
 def read(path: Path) -> dict[str, Weights] | None:
     """`model` and `averaged`, as hooklib's own checkpoint has them. None if this is no host's checkpoint."""
     if (path / "trainer_state.json").is_file():
-        optimizer = path / "optimizer.pt"
-        content = _loaded(optimizer) if optimizer.is_file() else {}
+        holders = [file for file in (path / OWN_STATE, path / "optimizer.pt") if file.is_file()]
+        content = _loaded(holders[0]) if holders else {}
         return _parts(_transformers_weights(path) or _entry(content, "adapter"), content)
     if not path.is_file():
         return None
@@ -44,14 +46,21 @@ def read(path: Path) -> dict[str, Weights] | None:
 
 def newest_tagged(folder: Path, tag: str) -> Path | None:
     """Of those that hooks have had a host write there."""
-    paths = folder.iterdir() if folder.is_dir() else ()
+    paths = [path for place in (folder, folder / KEPT) if place.is_dir() for path in place.iterdir()]
     matches = [re.fullmatch(rf"{re.escape(tag)}(?:-epoch(\d+))?-step(\d+)(\.ckpt|\.pt)?", path.name) for path in paths]
     newest = max(filter(None, matches), key=lambda match: (int(match[2]), int(match[1] or 0)), default=None)
-    return folder / newest[0] if newest else None
+    return place_of(folder, newest[0]) if newest else None
+
+
+def place_of(folder: Path, name: str) -> Path:
+    return folder / KEPT / name if (folder / KEPT / name).exists() else folder / name
 
 
 def _parts(weights: Mapping[str, Any], content: Any) -> dict[str, Weights]:
     model = {plain_name(name): value for name, value in weights.items()}
+    for keys in _entry(content, "tied"):
+        model |= {key: model[stored] for stored in model.keys() & set(keys) for key in keys if key not in model}
+    model |= {name: value for name, value in _entry(content, "live_weights").items() if name in model}
     parts = {"averaged": _average_in(content), "best_saves": _entry(content, "best_saves")}
     copied: dict[str, Weights] = off_the_file(parts | ({"model": model} if model else {}))
     return copied

@@ -53,7 +53,7 @@ def _read(path: Path, tag: str | None = None) -> dict[str, Any]:
 def _best_of(folder: Path, kept: list[list[Any]]) -> tuple[dict[str, Any], bool]:
     for _, name, was_averaged in kept:
         try:
-            return _read(folder / name), was_averaged
+            return _read(hosts.place_of(folder, name)), was_averaged
         except CheckpointError as error:
             warn(f"{error} The next best is taken.")
     raise CheckpointError(f"None of the best checkpoints in {folder} can be read. Restore one from a backup.")

@@ -40,6 +40,12 @@ class BestSaves:
     def names(self) -> set[str]:
         return {entry[1] for ranking in self._rankings.values() for entry in ranking.kept}
 
+    def is_of_the_average(self, name: str) -> bool | None:
+        """None if no best value has a checkpoint of this name."""
+        return next(
+            (entry[2] for ranking in self._rankings.values() for entry in ranking.kept if entry[1] == name), None
+        )
+
     def rely_on_these(self) -> None:
         """A checkpoint to resume from has the ranking as it is now. Its files stay until there is a later one."""
         self._needed = self.names()

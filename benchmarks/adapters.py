@@ -1,0 +1,142 @@
+"""What each adapter adds to its host's own step on the tiny job, with hooks that do not listen to batches."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import logging
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from overhead import BATCHES, STEPS, fresh
+from paired import ratios, show
+from torch.nn.functional import cross_entropy
+
+import hooklib as hl
+
+os.environ["KERAS_BACKEND"] = "torch"
+INPUTS, TARGETS = map(torch.cat, zip(*BATCHES, strict=True))
+
+
+def hooks() -> list[Any]:
+    return [hl.EarlyStopping(), hl.ReduceLROnPlateau()]
+
+
+def in_lightning(with_hooks: bool) -> None:
+    import lightning
+
+    from hooklib.adapters.lightning import HooksCallback
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.net, self.optimizer = fresh()
+
+        def training_step(self, batch: Any) -> torch.Tensor:
+            return cross_entropy(self.net(batch[0]), batch[1])
+
+        def on_train_epoch_end(self) -> None:
+            self.log("loss", 1.0)
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return self.optimizer
+
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    callbacks = [HooksCallback(hooks())] * with_hooks
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=1, callbacks=callbacks, enable_checkpointing=False, **quiet
+    )
+    trainer.fit(Module(), BATCHES_AS_DATA)
+
+
+def in_transformers(with_hooks: bool) -> None:
+    import transformers
+
+    from hooklib.adapters.transformers import HooksCallback
+
+    class Model(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.net = model
+
+        def forward(self, inputs: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
+            return {"loss": cross_entropy(self.net(inputs[0]), labels[0])}
+
+    model, optimizer = fresh()
+    quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True}
+    arguments = transformers.TrainingArguments(".", num_train_epochs=1, per_device_train_batch_size=1, **quiet)
+    data = [{"inputs": inputs, "labels": labels} for inputs, labels in BATCHES]
+    callbacks = [HooksCallback(hooks())] * with_hooks
+    transformers.Trainer(Model(), arguments, None, data, callbacks=callbacks, optimizers=(optimizer, None)).train()
+
+
+def in_ignite(with_hooks: bool) -> None:
+    from ignite.engine import create_supervised_trainer
+
+    from hooklib.adapters.ignite import attach_engine
+
+    model, optimizer = fresh()
+    engine = create_supervised_trainer(model, optimizer, cross_entropy)
+    if with_hooks:
+        attach_engine(hooks(), engine, model=model, optimizer=optimizer)
+    engine.run(BATCHES)
+
+
+def in_keras(with_hooks: bool) -> None:
+    import keras
+
+    from hooklib.adapters.keras import HooksCallback
+
+    net = keras.Sequential([keras.Input((64,)), keras.layers.Dense(32, "relu"), keras.layers.Dense(10, "softmax")])
+    net.compile("sgd", "sparse_categorical_crossentropy")
+    net.fit(INPUTS, TARGETS, 32, verbose=0, callbacks=[HooksCallback(hooks())] * with_hooks)
+
+
+def in_skorch(with_hooks: bool) -> None:
+    import skorch
+
+    from hooklib.adapters.skorch import HooksCallback
+
+    options = {"max_epochs": 1, "batch_size": 32, "train_split": None, "verbose": 0}
+    callbacks = [HooksCallback(hooks())] * with_hooks
+    skorch.NeuralNet(fresh()[0], torch.nn.CrossEntropyLoss, callbacks=callbacks, **options).fit(INPUTS, TARGETS)
+
+
+BATCHES_AS_DATA = torch.utils.data.DataLoader(BATCHES, batch_size=None)
+HOSTS: dict[str, Callable[[bool], None]] = {
+    "Lightning": in_lightning,
+    "Transformers": in_transformers,
+    "Ignite": in_ignite,
+    "Keras": in_keras,
+    "skorch": in_skorch,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("hosts", nargs="*", default=list(HOSTS))
+    parser.add_argument("--rounds", type=int, default=30)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    for name in options.hosts:
+        host = HOSTS[name]
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            contextlib.chdir(folder),
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
+            results = ratios(
+                {"alone": lambda h=host: h(False), "with the adapter": lambda h=host: h(True)}, options.rounds
+            )
+        show(name, results, STEPS, "step")
+
+
+if __name__ == "__main__":
+    main()
