@@ -23,6 +23,7 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/kills.py
 	$(BIN)/python benchmarks/breaks.py
+	$(BIN)/python benchmarks/resumes.py
 	$(BIN)/python benchmarks/best.py
 	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/recovery.py

@@ -1,4 +1,7 @@
-"""What each adapter adds to its host's own step on the tiny job, with hooks that do not listen to batches."""
+"""What each adapter adds to its host's own step on the job of overhead.py, with no hook that listens to batches.
+
+Only the time from a round's first loss to its last counts, so set-up is left out.
+"""
 
 from __future__ import annotations
 
@@ -8,19 +11,42 @@ import io
 import logging
 import os
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from overhead import BATCHES, STEPS, fresh
+from overhead import BATCHES as ALL_BATCHES
+from overhead import fresh
 from paired import ratios, show
-from torch.nn.functional import cross_entropy
 
 import hooklib as hl
 
 os.environ["KERAS_BACKEND"] = "torch"
+STEPS = 100
+BATCHES = ALL_BATCHES[:STEPS]
 INPUTS, TARGETS = map(torch.cat, zip(*BATCHES, strict=True))
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._times: list[float] = []
+        self._seconds = 0.0
+
+    def cross_entropy(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        self._times.append(time.process_time())
+        return torch.nn.functional.cross_entropy(outputs, targets)
+
+    def read(self) -> float:
+        if self._times:
+            self._seconds += self._times[-1] - self._times[-STEPS]
+            self._times = []
+        return self._seconds
+
+
+STOPWATCH = Stopwatch()
+cross_entropy = STOPWATCH.cross_entropy
 
 
 def hooks() -> list[Any]:
@@ -38,10 +64,9 @@ def in_lightning(with_hooks: bool) -> None:
             self.net, self.optimizer = fresh()
 
         def training_step(self, batch: Any) -> torch.Tensor:
-            return cross_entropy(self.net(batch[0]), batch[1])
-
-        def on_train_epoch_end(self) -> None:
-            self.log("loss", 1.0)
+            loss = cross_entropy(self.net(batch[0]), batch[1])
+            self.log("loss", loss, on_step=False, on_epoch=True)
+            return loss
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
             return self.optimizer
@@ -68,7 +93,13 @@ def in_transformers(with_hooks: bool) -> None:
             return {"loss": cross_entropy(self.net(inputs[0]), labels[0])}
 
     model, optimizer = fresh()
-    quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True}
+    quiet = {
+        "save_strategy": "no",
+        "logging_strategy": "epoch",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "use_cpu": True,
+    }
     arguments = transformers.TrainingArguments(".", num_train_epochs=1, per_device_train_batch_size=1, **quiet)
     data = [{"inputs": inputs, "labels": labels} for inputs, labels in BATCHES]
     callbacks = [HooksCallback(hooks())] * with_hooks
@@ -77,11 +108,13 @@ def in_transformers(with_hooks: bool) -> None:
 
 def in_ignite(with_hooks: bool) -> None:
     from ignite.engine import create_supervised_trainer
+    from ignite.metrics import RunningAverage
 
     from hooklib.adapters.ignite import attach_engine
 
     model, optimizer = fresh()
     engine = create_supervised_trainer(model, optimizer, cross_entropy)
+    RunningAverage(output_transform=float).attach(engine, "loss")
     if with_hooks:
         attach_engine(hooks(), engine, model=model, optimizer=optimizer)
     engine.run(BATCHES)
@@ -92,8 +125,8 @@ def in_keras(with_hooks: bool) -> None:
 
     from hooklib.adapters.keras import HooksCallback
 
-    net = keras.Sequential([keras.Input((64,)), keras.layers.Dense(32, "relu"), keras.layers.Dense(10, "softmax")])
-    net.compile("sgd", "sparse_categorical_crossentropy")
+    net = keras.Sequential([keras.Input((64,)), keras.layers.Dense(32, "relu"), keras.layers.Dense(10)])
+    net.compile("sgd", lambda targets, outputs: cross_entropy(outputs, targets.long()))
     net.fit(INPUTS, TARGETS, 32, verbose=0, callbacks=[HooksCallback(hooks())] * with_hooks)
 
 
@@ -102,9 +135,12 @@ def in_skorch(with_hooks: bool) -> None:
 
     from hooklib.adapters.skorch import HooksCallback
 
+    class Loss(torch.nn.Module):
+        forward = staticmethod(cross_entropy)
+
     options = {"max_epochs": 1, "batch_size": 32, "train_split": None, "verbose": 0}
     callbacks = [HooksCallback(hooks())] * with_hooks
-    skorch.NeuralNet(fresh()[0], torch.nn.CrossEntropyLoss, callbacks=callbacks, **options).fit(INPUTS, TARGETS)
+    skorch.NeuralNet(fresh()[0], Loss, callbacks=callbacks, **options).fit(INPUTS, TARGETS)
 
 
 BATCHES_AS_DATA = torch.utils.data.DataLoader(BATCHES, batch_size=None)
@@ -120,7 +156,7 @@ HOSTS: dict[str, Callable[[bool], None]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("hosts", nargs="*", default=list(HOSTS))
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=100)
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -132,10 +168,9 @@ def main() -> None:
             contextlib.chdir(folder),
             contextlib.redirect_stdout(io.StringIO()),
         ):
-            results = ratios(
-                {"alone": lambda h=host: h(False), "with the adapter": lambda h=host: h(True)}, options.rounds
-            )
-        show(name, results, STEPS, "step")
+            rivals = {"alone": lambda host=host: host(False), "with the adapter": lambda host=host: host(True)}
+            results = ratios(rivals, options.rounds, clock=STOPWATCH.read)
+        show(name, results, STEPS - 1, "step")
 
 
 if __name__ == "__main__":

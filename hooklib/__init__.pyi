@@ -138,3 +138,4 @@ from .train.trainer import Trainer as Trainer
 
 __all__: list[str]
 __version__: str
+from .resume_check.check import check_resume as check_resume

@@ -179,17 +179,15 @@ class _Link:
         self._steer()
 
     def _end_batch(self, trainer: Any) -> None:
-        self._check_it_ran_once()
-        self._drop_losses_that_were_rolled_back()
+        bridge = self.bridge
+        if self._ran_twice:
+            self._check_it_ran_once()
         output = trainer.state.output
-        loss: Any = output.get("loss") if isinstance(output, Mapping) else output
-        if isinstance(loss, float) or getattr(loss, "ndim", None) == 0:
-            loss = loss.detach().clone() if isinstance(loss, Tensor) else loss
-            self._losses.add(loss if isinstance(loss, Tensor) else float(loss))
-        else:
-            loss = None
-        self.bridge.complete_batch(loss)
-        if self.bridge.has_work:
+        loss = output if type(output) is float else _loss_in(output)
+        if loss is not None:
+            self._losses.add(loss)
+        bridge.complete_batch(loss)
+        if bridge.has_work:
             self._steer(may_save=self._is_mid_epoch())
 
     def _end_validation(self, evaluator: Any) -> None:
@@ -241,6 +239,7 @@ class _Link:
         bridge = self.bridge
         if may_save:
             bridge.settle()
+            self._drop_losses_that_were_rolled_back()
         if bridge.should_stop and not bridge.is_training:
             self._trainer.terminate()
         elif (bridge.should_stop or bridge.should_end_epoch) and self._is_mid_epoch():
@@ -303,6 +302,13 @@ class _Link:
 def _handlers_of(engine: Any) -> dict[Any, list[Any]]:
     handlers: dict[Any, list[Any]] = vars(engine)["_event_handlers"]
     return handlers
+
+
+def _loss_in(output: Any) -> Any:
+    loss: Any = output.get("loss") if isinstance(output, Mapping) else output
+    if not isinstance(loss, float) and getattr(loss, "ndim", None) != 0:
+        return None
+    return loss.detach().clone() if isinstance(loss, Tensor) else float(loss)
 
 
 def _holds(checkpoint: Any, trainer: Any) -> bool:

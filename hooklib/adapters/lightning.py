@@ -65,6 +65,8 @@ class HooksCallback(HasRun, _Callback):
     _clear_stop = False
     _baseline: tuple[dict[str, Any], list[Any]] | None = None  # of `trainer.validate`, with the weights' versions
     _hosts_best = ""  # what an unmonitored `ModelCheckpoint` called its best, before we gave it ours
+    # Lightning takes longer to call an empty method than we take for the whole step, and passes over None.
+    on_before_zero_grad = on_before_backward = on_after_backward = on_before_optimizer_step = None  # type: ignore[assignment]
 
     def __init__(self, hooks: Any, *, keep_last: int | None = 3, clear_stop: bool = False) -> None:
         HasRun.__init__(self, hooks)
@@ -124,12 +126,13 @@ class HooksCallback(HasRun, _Callback):
         self._steer(trainer)
 
     def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
-        if self._bridge.is_starting:  # Lightning does not announce the epoch that it resumes in
-            self._bridge.start_epoch(trainer.current_epoch + 1)
+        bridge = self._bridge
+        if bridge.is_starting:  # Lightning does not announce the epoch that it resumes in
+            bridge.start_epoch(trainer.current_epoch + 1)
         if trainer.strategy.optimizers != self._optimizers:
             self._optimizers = list(trainer.optimizers)
-            self._bridge.use(**_optimizers(trainer))
-        self._bridge.count_batch()
+            bridge.use(**_optimizers(trainer))
+        bridge.count_batch()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
         bridge = self._bridge

@@ -52,13 +52,16 @@ class HooksCallback(HasRun, _skorch.callbacks.Callback):  # type: ignore[name-de
         return self
 
     def set_params(self, **params: Any) -> HooksCallback:
-        """`params` may name a hook's argument by its place, as `hooks__1__patience`. The hook is then a copy."""
+        """`params` may name a hook's argument by its place, as `hooks_1_patience`. The hook is then a copy.
+
+        The underscores are single ones, since skorch takes no deeper names for a callback.
+        """
         self.hooks = params.pop("hooks", self.hooks)
         for key, value in params.items():
-            match = re.fullmatch(r"hooks__(\d+)__(\w+)", key)
+            match = re.fullmatch(r"hooks_(\d+)_(\w+)", key)
             hooks = list(self.hooks)
             if not match or int(match[1]) >= len(hooks) or not hasattr(hooks[int(match[1])], match[2]):
-                raise ValueError(f"HooksCallback has no parameter {key!r}. Name a hook's as in hooks__0__patience.")
+                raise ValueError(f"HooksCallback has no parameter {key!r}. Name a hook's as in hooks_0_patience.")
             hooks[int(match[1])] = changed = copy.deepcopy(hooks[int(match[1])])
             setattr(changed, match[2], value)
             self.hooks = hooks
@@ -98,11 +101,13 @@ class HooksCallback(HasRun, _skorch.callbacks.Callback):  # type: ignore[name-de
             self._bridge.open_validation()
 
     def on_batch_end(self, net: Any, training: bool = False, loss: Any = None, **_: Any) -> None:
-        if training and self._bridge.in_epoch:
-            self._bridge.complete_batch(loss.detach(), weight=net.history[-1]["batches"][-1].get("train_batch_size"))
-            self._bridge.settle()
-            if self._bridge.should_stop:
-                self._bridge.block_steps()  # skorch can be stopped only at an epoch's end
+        bridge = self._bridge
+        if not training or not (bridge.wants_losses or bridge.has_work) or not bridge.in_epoch:
+            return
+        bridge.complete_batch(loss.detach(), weight=net.history[-1]["batches"][-1].get("train_batch_size"))
+        bridge.settle()
+        if bridge.should_stop:
+            bridge.block_steps()  # skorch can be stopped only at an epoch's end
 
     def on_epoch_end(self, net: Any, **_: Any) -> None:
         bridge = self._bridge

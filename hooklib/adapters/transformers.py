@@ -202,7 +202,8 @@ class _Link:
         if self._losses:
             self._bridge.complete_batch(sum(self._losses))
             self._losses = []
-        self._steer()
+        if self._bridge.has_work:
+            self._steer()
 
     def add_row(self, names_complete: bool = True) -> None:
         self._bridge.add_row(bool(round(self._trainer.state.epoch or 0, 6) % 1), names_complete)

@@ -81,16 +81,16 @@ class TrainerSaver(Saver):
             self._trainer.save_model(str(draft), _internal_call=True)
         with bridge.checkpointing(name) if folder else nullcontext():
             if not folder or self._trainer.args.save_only_model:
-                self._add_own_state(bridge, draft)
+                self._add_own_state(bridge, draft, bool(folder) and bridge.scored_the_average(name))
         bridge.on_first_rank(lambda: self._kept.finish(name))
 
-    def _add_own_state(self, bridge: Bridge, draft: Path) -> None:
+    def _add_own_state(self, bridge: Bridge, draft: Path, is_the_average: bool) -> None:
         """What `load_weights` needs, where there is no optimizer.pt."""
         state = bridge.state_dict() | adapter_of(self._trainer)
         small = {key: state[key] for key in ("format", "version", "best_saves", "tied", "adapter") if key in state}
 
         def write() -> None:
-            torch.save(small | {"averaged": {}}, draft / OWN_STATE)
+            torch.save(small | {"averaged": {}, "is_the_average": is_the_average}, draft / OWN_STATE)
             if not (draft / "trainer_state.json").exists():
                 self._trainer.state.save_to_json(str(draft / "trainer_state.json"))
 

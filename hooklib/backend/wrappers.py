@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _OPTIMIZER_WRAPPERS = ("AcceleratedOptimizer", "_FabricOptimizer", "LightningOptimizer")
 _MODEL_WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module", "DataParallel": "module"}
@@ -106,6 +108,13 @@ def has_step_hooks(optimizer: Any) -> bool:
         return True
     is_half_built = is_a(optimizer, "Optimizer") and not hasattr(optimizer, "_optimizer_step_pre_hooks")
     return hasattr(optimizer, "register_step_pre_hook") and not is_half_built
+
+
+def with_closure(args: tuple[Any, ...], kwargs: dict[str, Any], wrap: Callable[[Any], Any]) -> Arguments | None:
+    """The arguments of `step`, as its pre-hooks get them, with their closure wrapped. None if they have none."""
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], wrap(args[1]), *args[2:]), kwargs
+    return (args, kwargs | {"closure": wrap(kwargs["closure"])}) if kwargs.get("closure") else None
 
 
 def bare_scheduler(scheduler: Any) -> Any:

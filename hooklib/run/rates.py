@@ -117,7 +117,11 @@ class Rates:
                 index += 1  # noqa: SIM113 (this is the hot path)
             else:
                 return
+            if self.has_own_scheduler and self._take_in_uncut_rates():
+                return
         self.refresh()
+        if not self._needs_a_look:
+            return
         if self._restarted and self.has_own_scheduler and self.torch:
             self._rewind()  # again, since the user's loop may have stepped its scheduler meanwhile
         self._cuts_applied = True
@@ -335,6 +339,23 @@ class Rates:
                 rate.take(lr)
         if self.torch:
             self.torch.check_restart_holds()
+
+    def _take_in_uncut_rates(self) -> bool:
+        """A quick `refresh` after a scheduler's step. It returns false, unless all rates are numbers without a cut."""
+        real = []
+        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+            lr = group["lr"]
+            if type(lr) is not float or group is not rate.group or rate.factor != 1 or rate.stretch != 1:
+                return False
+            real.append(lr)
+        for rate, lr in zip(self._rates, real, strict=True):
+            if lr is not rate.seen:
+                rate.scheduled = rate.seen = rate.shown = lr
+                rate.written = True
+        self._real = real
+        if self.torch:
+            self.torch.check_restart_holds()
+        return True
 
     def _weigh_first_writes(self, written: list[tuple[_Rate, float]]) -> None:
         """Over a cut, the uncut value shows that the loop keeps a rate of its own. Any other is the real rate."""

@@ -9,14 +9,13 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
-from hooklib.backend.wrappers import optimized
+from hooklib.backend.wrappers import Arguments, optimized, with_closure
 from hooklib.run.optimizers import Optimizers
 from hooklib.run.rates import Rates
 from hooklib.run.roster import HookOwners
 from hooklib.run.state import Phase, RunState
 from hooklib.run.updates import Updates
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _BETWEEN = Phase.BETWEEN
 _REMEDY = "A list of optimizers is one update. For optimizers that step on their own, as in a GAN, pass a dict by name."
 __tracebackhide__ = True
@@ -89,7 +88,7 @@ class StepHooks:
             self._frame = frame
         if self._blocked:
             optimizer.zero_grad()
-            return _with_closure(args, kwargs, lambda closure: lambda: (closure(), optimizer.zero_grad())[0])
+            return with_closure(args, kwargs, lambda closure: lambda: (closure(), optimizer.zero_grad())[0])
         if self._position.phase is _BETWEEN or self._owners.lost:
             self._ensure_epoch()
         if self._listener and self._listener.looks_before:
@@ -99,12 +98,9 @@ class StepHooks:
         if self._joint:
             self._joint.before(optimizer, _has_closure(args, kwargs))
             return None
-        if (len(args) > 1 or kwargs) and (changed := _with_closure(args, kwargs, self._preparing)):
+        if (len(args) > 1 or kwargs) and (changed := with_closure(args, kwargs, self._preparing)):
             return changed
-        if self._scaler is None and "found_inf" not in optimizer.__dict__:
-            self._applied = self._updates.prepare()
-        else:
-            self._prepare_under_a_scaler(optimizer)
+        self._prepare(optimizer)
         return None
 
     def _after(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -121,8 +117,11 @@ class StepHooks:
         if self._listener and (self._listener.looks_after or self._pending.has_pending):
             self._listener.after_update(self._updates)
 
-    def _prepare_under_a_scaler(self, optimizer: Any) -> None:
-        """Whether there is one shows in the run's `scaler`, or in what it has left on a fused optimizer."""
+    def _prepare(self, optimizer: Any) -> None:
+        """A scaler shows in the run's `scaler`, or in what it has left on a fused optimizer."""
+        if self._scaler is None and "found_inf" not in optimizer.__dict__:
+            self._applied = self._updates.prepare()
+            return
         from hooklib.backend import scalers
 
         fused_and_scaled = hasattr(optimizer, "found_inf")
@@ -142,7 +141,7 @@ class StepHooks:
             loss = closure()
             if is_first_call:
                 is_first_call = False
-                self._prepare_under_a_scaler(self._rates.optimizer)
+                self._prepare(self._rates.optimizer)
             return loss
 
         return wrapped
@@ -150,13 +149,6 @@ class StepHooks:
 
 def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return any(map(callable, [*args[1:], kwargs.get("closure")]))
-
-
-def _with_closure(args: tuple[Any, ...], kwargs: dict[str, Any], wrap: Callable[[Any], Any]) -> Arguments | None:
-    """The arguments of `step` with their closure wrapped, or None if they have none."""
-    if len(args) > 1 and callable(args[1]):
-        return (args[0], wrap(args[1]), *args[2:]), kwargs
-    return (args, kwargs | {"closure": wrap(kwargs["closure"])}) if kwargs.get("closure") else None
 
 
 def _is_inside(frame: FrameType | None, outer: FrameType) -> bool:

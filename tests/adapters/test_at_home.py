@@ -280,6 +280,6 @@ def test_a_grid_search_over_a_hooks_argument():
     hooks = [hl.GradNorm(), stopper := hl.EarlyStopping(min_delta=99)]
     callbacks = [("h", skorch_adapter.HooksCallback(hooks))]
     net = skorch.NeuralNetRegressor(torch.nn.Linear(4, 1), callbacks=callbacks, verbose=0)
-    grid = {"callbacks__h__hooks__1__patience": [1, 3]}
+    grid = {"callbacks__h__hooks_1_patience": [1, 3]}
     search = GridSearchCV(net, grid, cv=2, scoring=lambda net, *_: len(net.history)).fit(X, Y)
     assert (list(search.cv_results_["mean_test_score"]), stopper.patience) == ([2, 4], 10)

@@ -61,7 +61,8 @@ def _parts(weights: Mapping[str, Any], content: Any) -> dict[str, Weights]:
     for keys in _entry(content, "tied"):
         model |= {key: model[stored] for stored in model.keys() & set(keys) for key in keys if key not in model}
     model |= {name: value for name, value in _entry(content, "live_weights").items() if name in model}
-    parts = {"averaged": _average_in(content), "best_saves": _entry(content, "best_saves")}
+    average = model if _entry(content, "is_the_average") else _average_in(content)
+    parts = {"averaged": average, "best_saves": _entry(content, "best_saves")}
     copied: dict[str, Weights] = off_the_file(parts | ({"model": model} if model else {}))
     return copied
 

@@ -1,0 +1,1 @@
+"""`check_resume`: breaking a job, to see whether it resumes exactly."""
