@@ -29,6 +29,21 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(scope="session")
+def s3_server():
+    import s3
+
+    with s3.serving() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server):
+    """The URL of a new one."""
+    s3_server.reset()
+    return s3_server.new_bucket()
+
+
 @pytest.fixture(autouse=True)
 def _seeded_in_a_scratch_folder(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

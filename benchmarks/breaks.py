@@ -18,9 +18,9 @@ from breaking import WAYS, compare
 from parts import LOADERS
 
 
-def verdicts(ways: tuple[str, ...], seed: int) -> list[str]:
+def verdicts(ways: tuple[str, ...], bucket: str | None, seed: int) -> list[str]:
     try:
-        comparison = compare(seed, ways)
+        comparison = compare(seed, ways, folder=f"{bucket}/{seed}" if bucket else "run")
     except Exception as error:
         print(f"seed {seed} raised {error!r}", flush=True)
         return ["wrong"]
@@ -31,7 +31,7 @@ def verdicts(ways: tuple[str, ...], seed: int) -> list[str]:
     return [verdict] + ["killed"] * comparison.was_killed + ["killed in a write"] * comparison.left_a_torn_file
 
 
-def count(seeds: range, ways: tuple[str, ...]) -> int:
+def count(seeds: range, ways: tuple[str, ...], bucket: str | None = None) -> int:
     """Returns how many were wrong."""
     torch.set_num_threads(1)
     logging.getLogger("hooklib").setLevel(logging.ERROR)
@@ -39,7 +39,7 @@ def count(seeds: range, ways: tuple[str, ...]) -> int:
         LOADERS[name](4, None)
     gc.freeze()
     with concurrent.futures.ProcessPoolExecutor() as pool:
-        results = pool.map(functools.partial(verdicts, ways), seeds, chunksize=5)
+        results = pool.map(functools.partial(verdicts, ways, bucket), seeds, chunksize=5)
         counts = collections.Counter(verdict for result in results for verdict in result)
     print(f"Of {len(seeds)}: {counts.pop('exact', 0)} exact, {counts['wrong']} wrong")
     for name in sorted(counts.keys() - {"wrong"}):

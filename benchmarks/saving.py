@@ -6,7 +6,9 @@ import gc
 import multiprocessing
 import re
 import statistics
+import sys
 import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -20,6 +22,9 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import hooklib as hl
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import s3
 
 
 def seconds(function: Callable[[], object]) -> float:
@@ -59,6 +64,35 @@ def stalls(folder: Path) -> None:
     for name, values in shares.items():
         report(f"stall of {name}, over torch.save", statistics.median(values[1:]))
     report("the same for the first save, which gets the buffers", shares["save_in_background"][0])
+
+
+def stalls_in_a_store(folder: Path) -> None:
+    """With the next update's share of the work, such as deleting. Each answer of the store takes 50 ms more."""
+
+    def stall(place: Path | str) -> float:
+        written: list[Any] = []
+        hooks = [hl.saving_hook, written.append | hl.on(hl.CheckpointSaved)]
+        options = {"checkpoint_dir": place, "save_in_background": True, "keep_last": 1}
+        times = []
+        with hl.attach(hooks, model=model, optimizer=optimizer, **options) as run:
+            for _ in range(6):
+                start = seconds(lambda: run.report(loss=1.0))
+                while any(thread.name == "hooklib-save" for thread in threading.enumerate()):
+                    time.sleep(0.05)
+                times.append(start + seconds(optimizer.step))
+        assert len(written) >= len(times)
+        return statistics.median(times[1:])
+
+    model, optimizer = large_job()
+    model(torch.ones(1024)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    with s3.serving() as server:
+        server.set(delay=0.05)
+        report(
+            "stall of a background save to a store, over one to a disk",
+            stall(server.new_bucket()) / stall(folder / "disk"),
+        )
 
 
 class Adapted(nn.Module):
@@ -138,7 +172,7 @@ def main() -> None:
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", module="torch.distributed")
     with tempfile.TemporaryDirectory() as folder:
-        for measure in (stalls, frozen_base, long_history, memory):
+        for measure in (stalls, stalls_in_a_store, frozen_base, long_history, memory):
             measure(Path(folder))
     registering()
 

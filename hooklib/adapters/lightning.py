@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from hooklib.adapters import Bridge, HasRun, Host, Saver
 from hooklib.adapters.patches import Patches
+from hooklib.backend.stores import Location, Url, location
 from hooklib.core import checks
 from hooklib.core.errors import require
 from hooklib.core.events import BatchCompleted, CheckpointSaved, CheckpointSaving
@@ -270,10 +271,13 @@ class _Saver(Saver):
         return self.path_of(f"{tag or _DEFAULT_TAG}-epoch{epoch}-step{step}.ckpt")
 
     def write(self, tag: str | None, path: Path | str | None, snapshot: Callable[[], Any]) -> None:
-        self._trainer.save_checkpoint(path)
+        self._trainer.save_checkpoint(str(path))
 
     def remove(self, path: Path | str) -> None:
-        self._trainer.strategy.remove_checkpoint(path)
+        if not isinstance(path, Url) or path.is_dir():
+            self._trainer.strategy.remove_checkpoint(path)
+        elif self._trainer.is_global_zero:
+            path.unlink()  # Lightning would take its name for a pattern
 
     def prune(self, tag: str | None, path: Path | str | None, spared: Collection[str]) -> None:
         tag = tag or _DEFAULT_TAG
@@ -283,18 +287,17 @@ class _Saver(Saver):
         self._keep_only(self._keep_last, names)
         self._names[tag] = names[: self._keep_last]
 
-    def _folder(self) -> str:
+    def _folder(self) -> Location:
         trainer = self._trainer
-        return str(getattr(trainer.checkpoint_callback, "dirpath", None) or f"{trainer.default_root_dir}/checkpoints")
+        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or f"{trainer.default_root_dir}/checkpoints"
+        return location("Lightning's folder of checkpoints", folder)
 
-    def path_of(self, name: str) -> Path | str:
-        folder = self._folder()
-        return f"{folder.rstrip('/')}/{name}" if "://" in folder else Path(folder, name)
+    def path_of(self, name: str) -> Location:
+        return self._folder() / name
 
     def _found(self, tag: str) -> list[str]:
-        files, folder = require("fsspec", "fsspec", "Lightning").core.url_to_fs(self._folder())
-        paths = files.ls(folder, detail=False) if files.isdir(folder) else []
-        matches = [re.fullmatch(rf"{re.escape(tag)}-epoch(\d+)-step(\d+)\.ckpt", Path(path).name) for path in paths]
+        paths = self._folder().iterdir() if self._folder().is_dir() else []
+        matches = [re.fullmatch(rf"{re.escape(tag)}-epoch(\d+)-step(\d+)\.ckpt", path.name) for path in paths]
         found = sorted(filter(None, matches), key=lambda match: (int(match[2]), int(match[1])), reverse=True)
         return [match[0] for match in found]
 

@@ -53,7 +53,7 @@ def local_path(name: str, value: str | os.PathLike[str]) -> Path:
     """`value` as a path. A URL is refused, also once `Path` has made `s3:/bucket` of it."""
     if scheme := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+)::?/", os.fspath(value)):
         raise ValueError(
-            f"{name} must be a local path, not a URL ({scheme[1]}://...). Mount the store, or copy from it."
+            f"{name} must be a local path, not a URL ({scheme[1]}://...). Write or read a local file, and copy it."
         )
     return Path(value).expanduser()
 

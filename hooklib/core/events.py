@@ -258,7 +258,7 @@ class CheckpointSaving(TrainingEvent):
     """A checkpoint is about to be written.
 
     Args:
-        path: Where it will be.
+        path: Where it will be. In a store it is the URL, as text that also has `name` and `exists`.
     """
 
     path: Path
@@ -266,7 +266,7 @@ class CheckpointSaving(TrainingEvent):
 
 @frozen(eq=False, slots=False, kw_only=True)
 class CheckpointSaved(TrainingEvent):
-    """A checkpoint is on disk.
+    """A checkpoint is safe on its disk, or in its store.
 
     Args:
         path: Where it is.

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from hooklib.backend.stores import Url, location
 from hooklib.core import checks
 from hooklib.core.errors import require, warn
 from hooklib.core.events import ModelReady, RunCompleted, TrainingEvent
@@ -18,7 +19,10 @@ from hooklib.core.text import writing
 from hooklib.core.text.reprs import printable, show_call
 from hooklib.core.transformers.routing import on
 from hooklib.reporting import trackers, views
+from hooklib.reporting.mirror import Mirror
 from hooklib.reporting.reporter import Reporter
+
+_LARGEST_UPLOAD = 2**18  # bytes of an event file in a store, after which the next begins
 
 
 class CSVLogger(Reporter):
@@ -106,28 +110,44 @@ class TensorBoardLogger(Reporter):
     """Writes each value as a scalar, by step. TensorBoard hides what a killed run wrote after its checkpoint.
 
     Args:
-        log_dir: The folder for the event files.
+        log_dir: The folder for the event files, or its URL.
 
     >>> _ = hl.replay([TensorBoardLogger("runs")], {"loss": [0.5, 0.4]})
     """
 
     _writer: Any = None
+    _mirror: Mirror | None = None
     _last: int
 
     def __init__(self, log_dir: str | os.PathLike[str]) -> None:
         require("tensorboard", "tensorboard", "TensorBoardLogger")
-        self.log_dir = checks.local_path("TensorBoardLogger's log_dir", log_dir)
+        self.log_dir = location("TensorBoardLogger's log_dir", log_dir)
         self.parameters = {"log_dir": str(log_dir)}
         self.reset()
 
-    def _report(self, row: dict[str, Any], event: TrainingEvent) -> None:
+    @on(ModelReady)
+    def _reach_the_store(self, event: ModelReady) -> None:
+        if isinstance(self.log_dir, Url) and self._should_write(event):
+            self.log_dir.try_a_write()
+
+    def _open(self) -> None:
+        if isinstance(self.log_dir, Url):
+            self._mirror = self._mirror or Mirror(self.log_dir)
         if self._writer is None:
             writers = require("torch.utils.tensorboard", "tensorboard", "TensorBoardLogger")
-            self._writer = writers.SummaryWriter(str(self.log_dir), purge_step=self._last + 1)
+            folder = self._mirror.folder if self._mirror else self.log_dir
+            self._writer = writers.SummaryWriter(str(folder), purge_step=self._last + 1)
+
+    def _report(self, row: dict[str, Any], event: TrainingEvent) -> None:
+        self._open()
         self._last = _x_value(event)
         for name in row.keys() - {"step"}:
             self._writer.add_scalar(printable(name), row[name], self._last)
         self._writer.flush()
+        if self._mirror and self._mirror.update() > _LARGEST_UPLOAD:
+            self._writer.close()
+            self._writer = None
+            self._mirror.update(is_complete=True)
 
     @on(RunCompleted)
     def _close(self, event: RunCompleted) -> None:
@@ -141,12 +161,15 @@ class TensorBoardLogger(Reporter):
             self._writer.close()
         self._writer = None
         self._last = state["last"]
+        mirror, self._mirror = self._mirror, None
+        if mirror:
+            mirror.close()
 
     def reset(self) -> None:
         self.load_state_dict({"last": -1})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_writer": None}
+        return {**vars(self), "_writer": None, "_mirror": None}
 
 
 class _LogTo(Reporter):

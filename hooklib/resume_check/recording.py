@@ -155,10 +155,11 @@ class _FirstInput:
 
     def _after_call(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
         """Only this hook is given the keyword arguments."""
-        if torch.compiler.is_compiling() or module.training in self._inputs:
+        mode = module.training
+        if torch.compiler.is_compiling() or mode in self._inputs:
             return
-        if self._modules.get(module.training) is module:
-            self._inputs[module.training] = trees.fingerprint([args, kwargs])
+        if self._modules.get(mode) is module:
+            self._inputs[mode] = trees.fingerprint([args, kwargs])
 
 
 def _is_a_nested_step() -> bool:

@@ -62,7 +62,7 @@ def attach(
         scaler: Your `GradScaler`, if you use one.
         metric_names: The metrics that the first report lacks, so that hooks may watch them.
         emits: The events that you will send yourself, with `run.emit`.
-        checkpoint_dir: The folder for checkpoints. The run then also saves at its end, and on a signal.
+        checkpoint_dir: The folder for checkpoints, or its URL. The run then also saves at its end, and on a signal.
         keep_last: How many checkpoints of each tag to keep. None keeps all.
         resume: True for the newest good checkpoint in `checkpoint_dir`, if there is one, or the path of one.
         distributed: Under `torchrun`, whether all ranks share this run. They must then all attach and report.

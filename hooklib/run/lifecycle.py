@@ -281,9 +281,9 @@ class Lifecycle:
             self.has_ended_well = True
         return self.checkpoints.name_of_this_moment() if self.has_folder else None
 
-    def _take_over(self, folder: Path) -> None:
+    def _take_over(self, folder: Path | str) -> None:
         """From a run that is open but idle, as after a notebook's set-up cell."""
-        key = folder.resolve(), threading.get_ident()
+        key = folder.resolve() if isinstance(folder, Path) else folder, threading.get_ident()
         earlier = _IN_FOLDERS.get(key)
         if earlier and earlier is not self and earlier.is_running and not earlier.busy_with:
             try:

@@ -90,7 +90,7 @@ class Trainer:
         precision: "fp32", "bf16", "fp16", or "auto" for the best that a CUDA device has, and fp32 elsewhere.
         accumulate: How many batches make one update.
         clip_norm: The norm to clip each update's gradients to.
-        checkpoint_dir: The folder for checkpoints. The run then also saves at its end, and on a signal.
+        checkpoint_dir: The folder for checkpoints, or its URL. The run then also saves at its end, and on a signal.
         keep_last: How many checkpoints of each tag to keep. None keeps all.
         progress: Whether to show a `ProgressBar`.
         profile: Whether to time each hook, in `history.timings`.

@@ -1,11 +1,14 @@
 """Ways to leave a job, and what then comes of it beside the unbroken run. `compare(seed)` does all of it."""
 
 import contextlib
+import http.client
 import io
+import itertools
 import multiprocessing
 import os
 import random
 import resource
+import shutil
 import signal
 import sys
 import tempfile
@@ -14,6 +17,7 @@ import warnings
 from pathlib import Path
 
 import attrs
+import s3
 import torch
 import torch.distributed as dist
 from jobs import Job
@@ -92,17 +96,19 @@ def in_a_scratch_folder():
             dist.barrier()
 
 
-def compare(seed, ways=WAYS, loops=LOOPS):
+def compare(seed, ways=WAYS, loops=LOOPS, folder="run"):
+    """`folder` may be a URL. The unbroken job always saves to a disk."""
     with in_a_scratch_folder() as said:
         Path("unbroken").mkdir(exist_ok=True)
         with contextlib.chdir("unbroken"):
             unbroken = Job(seed, counter := Breaker(), loops)
             began = time.monotonic()
             unbroken.run("run")
-        trial = _Trial(seed, loops, unbroken, counter.ticks, time.monotonic() - began, said)
+        trial = _Trial(seed, loops, unbroken, counter.ticks, time.monotonic() - began, said, folder)
         said.clear()
         resumed = trial.break_and_resume(ways)
         result = trial.result
+        _bring_to_the_disk(folder)
         wanted, got = unbroken.outcome() | _files("unbroken", unbroken), resumed.outcome() | _files(".", resumed)
     result.differences = {name: (wanted[name], got[name]) for name in wanted if wanted[name] != got[name]}
     messages = " ".join(str(warning.message) for warning in said)
@@ -127,7 +133,8 @@ def _files(root, job):
 
 
 class _Trial:
-    def __init__(self, seed, loops, unbroken, ticks, seconds, said):
+    def __init__(self, seed, loops, unbroken, ticks, seconds, said, folder):
+        self._folder = folder
         self.result = Comparison()
         self.way = None
         self._draw = random.Random(-seed - 1)
@@ -146,12 +153,14 @@ class _Trial:
         is_at_a_safe_point = self.way == "signal" or (self.way == "break" and job.loop != "plain")
         if (is_trainer or is_at_a_safe_point) and job and not has_restored and self._draw.random() < 0.5:
             self.result.words += ", in the same process"
-            job.run("run")
+            job.run(self._folder)
             return job
-        before = _furthest()
+        before = _furthest(self._folder)
+        if self._folder != "run" and not dist.is_initialized():
+            shutil.rmtree("run")
         job = self._new_job(Breaker())
-        job.run("run", resume=True)
-        if _furthest() < before and self.way != "limit":
+        job.run(self._folder, resume=True)
+        if _furthest(self._folder) < before and self.way != "limit":
             self.result.losses.append("the checkpoint that was furthest on")
         return job
 
@@ -164,7 +173,7 @@ class _Trial:
         earlier = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # in place of the process's death
         raised = None
         try:
-            job.run("run", **limit)
+            job.run(self._folder, **limit)
             time.sleep(0)  # where a signal lands that a `break` could not pass on
         except (Broken, SystemExit, KeyboardInterrupt, OSError) as error:
             raised = type(error)
@@ -183,7 +192,7 @@ class _Trial:
         was_told = raised is not None or any("Could not write" in str(warning.message) for warning in self._said)
         must_be_saved = self.way in ("signal", "break") or (self.way == "full disk" and not was_told)
         steps = job.tally.seen and sum(name == "OptimizerStepCompleted" for name, _ in job.tally.seen)
-        if must_be_saved and steps and _furthest(marked_too=True) < steps:
+        if must_be_saved and steps and _furthest(self._folder, marked_too=True) < steps:
             losses.append(f"the updates up to {steps}")
 
     def _kill(self):
@@ -197,11 +206,14 @@ class _Trial:
             os.setpgid(0, 0)
             job = self._new_job(Breaker("SIGKILL" if moment == "tick" else None, self._number))
             if moment == "write":
-                _die_in_write(1 + int(share * saves), share * saves % 1)
+                die = _die_in_write if self._folder == "run" else _die_in_upload
+                die(1 + int(share * saves), share * saves % 1)
             if moment == "timer":
                 signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
-                signal.setitimer(signal.ITIMER_REAL, share * self._seconds + 1e-4)
-            job.run("run")
+                signal.setitimer(
+                    signal.ITIMER_REAL, share * (self._seconds + (self._folder != "run") * 0.04 * saves) + 1e-4
+                )
+            job.run(self._folder)
             os.kill(os.getpid(), signal.SIGKILL)
 
         child = multiprocessing.get_context("fork").Process(target=doomed)
@@ -211,7 +223,7 @@ class _Trial:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)
         self.result.was_killed = child.exitcode == -signal.SIGKILL
-        self.result.left_a_torn_file = any(Path("run").glob(".*.tmp"))
+        self.result.left_a_torn_file = any(Path("run").glob(".*.tmp")) or Path("uploading").exists()
 
 
 def _die_in_write(number, share):
@@ -231,8 +243,42 @@ def _die_in_write(number, share):
     torch.save = dying
 
 
-def _furthest(marked_too=False):
+def _die_in_upload(number, share):
+    """Send `share` of the bytes of the upload of this number, on a connection that then breaks."""
+    kind = type(s3.store())
+    put_file = kind._put_file
+    uploads = itertools.count(0)  # the first is the trial
+
+    async def dying(store, source, path, **options):
+        if next(uploads) < number:
+            return await put_file(store, source, path, **options)
+        content = Path(source).read_bytes()
+        connection = http.client.HTTPConnection(os.environ["AWS_ENDPOINT_URL"].removeprefix("http://"))
+        connection.request("PUT", f"/{path}", content[: int(share * len(content))], {"Content-Length": len(content)})
+        Path("uploading").touch()
+        return os.kill(os.getpid(), signal.SIGKILL)
+
+    kind._put_file = dying
+    kind.clear_instance_cache()
+
+
+def _bring_to_the_disk(folder):
+    if folder == "run":
+        return
+    if dist.is_initialized():
+        dist.barrier()
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        shutil.rmtree("run", ignore_errors=True)
+        Path("run").mkdir()
+        for name in s3.names(folder):
+            s3.store().get_file(f"{folder}/{name}", f"run/{name}")
+    if dist.is_initialized():
+        dist.barrier()
+
+
+def _furthest(folder, marked_too=False):
     """The step of the checkpoint that is furthest on, read without hooklib."""
+    _bring_to_the_disk(folder)
     if dist.is_initialized():
         dist.barrier()
     checkpoints = [torch.load(path, weights_only=True) for path in Path("run").glob("*.pt")]

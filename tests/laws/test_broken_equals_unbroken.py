@@ -16,6 +16,15 @@ def test_a_broken_job_resumes_to_the_unbroken_one(first_seed):
     assert sum(one.verdict == "exact" for one in comparisons) >= 8
 
 
+@pytest.mark.parametrize("first_seed", [200, 210])
+def test_so_does_one_in_a_store(first_seed, bucket):
+    comparisons = [compare(seed, folder=f"{bucket}/{seed}") for seed in range(first_seed, first_seed + 10)]
+    assert [
+        (one.words, one.differences, one.losses) for one in comparisons if one.verdict == "wrong" or one.losses
+    ] == []
+    assert sum(one.verdict == "exact" for one in comparisons) >= 8
+
+
 @pytest.mark.parametrize("seed", [1741, 2414, 3779])
 def test_the_rare_ways_out_of_the_long_trial(seed):
     assert compare(seed).verdict == "exact"

@@ -667,8 +667,27 @@ def generated_jobs_resume_exactly():
     ] == []
 
 
+@scenario
+def check_resume_is_refused():
+    with pytest.raises(ValueError, match="one rank"):
+        hl.check_resume(print)
+
+
+def resumed_from_a_store():
+    bucket = os.environ["BUCKET"]
+    (history, weights), (again, resumed) = resumable("plain", "expected"), resumable("plain", f"{bucket}/killed-plain")
+    assert again == history
+    same_weights(resumed, weights)
+    with pytest.raises(hl.CheckpointError, match="sharded model"):
+        resumable("sharded", f"{bucket}/sharded")
+    ways = ["signal", "exception", "break"]
+    comparisons = [breaking.compare(seed, ways, folder=f"{bucket}/{seed}") for seed in range(320, 326)]
+    assert [one.words for one in comparisons if one.losses or one.verdict == "wrong"] == []
+
+
 def killed(kind):
-    resumable(kind, f"killed-{kind}", at_batch(8, lambda: os.kill(os.getpid(), signal.SIGKILL)) | on_rank(1))
+    folder = os.path.join(os.environ.get("BUCKET", ""), f"killed-{kind}")
+    resumable(kind, folder, at_batch(8, lambda: os.kill(os.getpid(), signal.SIGKILL)) | on_rank(1))
 
 
 def resumed_after_the_kill():

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import s3
 import scenarios
 from kit import same_weights
 
@@ -67,3 +68,10 @@ def test_a_killed_job_resumes_exactly_and_also_as_one_process(tmp_path):
     shard.write_bytes(shard.read_bytes()[:-1])
     with pytest.warns(hl.HooklibWarning, match="damaged"):
         hl.load_weights("killed-sharded")
+
+
+def test_a_killed_job_resumes_from_a_store(tmp_path, bucket, monkeypatch):
+    monkeypatch.setenv("BUCKET", bucket)
+    assert "Signal 9" in torchrun(tmp_path, "killed", "plain")
+    assert s3.names(bucket)
+    check(tmp_path, "resumed_from_a_store", torchrun(tmp_path, "resumed_from_a_store"))

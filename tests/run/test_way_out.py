@@ -191,11 +191,12 @@ def test_a_scheduler_that_would_not_be_saved_is_refused_before_training():
 @pytest.mark.parametrize(
     "use",
     [
-        lambda url: trainer(checkpoint_dir=url),
-        lambda url: hl.attach([], checkpoint_dir=url),
+        lambda url: trainer(checkpoint_dir=Path(url)),
+        lambda url: hl.attach([], checkpoint_dir=Path(url)),
         lambda url: hl.CSVLogger(url),
         lambda url: hl.History().save(url),
-        hl.load_weights,
+        lambda url: hl.load_weights(Path(url)),
+        hl.History.load,
     ],
 )
 def test_a_url_never_becomes_a_local_folder(use):

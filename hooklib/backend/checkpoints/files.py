@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import copy
+import io
+import pickle
 import weakref
 import zipfile
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hooklib.backend import trees
+from hooklib.backend import stores, trees
 from hooklib.backend.checkpoints import shards, storable
 from hooklib.backend.checkpoints.storable import DamagedError
 from hooklib.backend.ranks import Ranks
+from hooklib.backend.stores import Location, Url
 from hooklib.backend.weights import identity_of
 from hooklib.backend.wrappers import is_sharded, wait_for
 from hooklib.core.errors import CheckpointError
@@ -27,8 +30,11 @@ _LARGE_BUFFER = 2**20  # bytes
 _ON_ALL_GPUS = 1  # cudaHostRegisterPortable
 
 
-def write(path: Path, state: dict[str, Any], ranks: Ranks, as_a_trial: bool = False) -> None:
+def write(path: Location, state: dict[str, Any], ranks: Ranks, as_a_trial: bool = False) -> None:
     """Write to a temporary name, flush to disk, then rename, or in a trial delete. Every rank calls this."""
+    if isinstance(path, Url):
+        ranks.on_first(lambda: _upload(path, state, as_a_trial))
+        return
     temporary = path.with_name(f".{path.name}.tmp")
     sharded = path.suffix == shards.SUFFIX
 
@@ -56,37 +62,90 @@ def write(path: Path, state: dict[str, Any], ranks: Ranks, as_a_trial: bool = Fa
         ) from error
 
 
-def peek(path: Path) -> dict[str, Any]:
+def _upload(url: Url, state: dict[str, Any], as_a_trial: bool) -> None:
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(stores.scratch_folder()) / url.name
+            _save(state, file)
+        except (OSError, RuntimeError) as error:
+            raise CheckpointError(
+                f"Could not write the local copy for {url}: {error.__context__ or error}. "
+                "Earlier checkpoints are untouched. Make room, or set TMPDIR to another place."
+            ) from error
+        target = url.with_name(f".{url.name}.tmp") if as_a_trial else url
+        is_new = target.create_from(file)
+    if as_a_trial:
+        target.unlink()
+    elif not is_new and not _is_ours(outline(url), state):
+        raise CheckpointError(f"Another live run has written {url}. End one of them, or give each a folder of its own.")
+
+
+def _is_ours(found: dict[str, Any], state: dict[str, Any]) -> bool:
+    """An upload may have arrived although its answer did not."""
+    return all(found[key] == state[key] for key in ("run_id", "seconds"))
+
+
+def outline(path: Location) -> dict[str, Any]:
+    """The plain values in the checkpoint. From a store, its tensors are not downloaded."""
+    if isinstance(path, Url):
+        with suppress(CheckpointError), path.reading_parts() as file, zipfile.ZipFile(file) as archive:
+            (member,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            state: dict[str, Any] = _PlainValues(io.BytesIO(archive.read(member))).load()
+            storable.check_format(state, path)
+            return state
+    with stores.downloading():  # only the whole file can tell damage from a store that is out of reach
+        return peek(path)
+
+
+class _PlainValues(pickle.Unpickler):
+    """It runs none of the file's code: whatever that names is a `_Blank`."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return _Blank
+
+    def persistent_load(self, key: Any) -> None:
+        return None
+
+
+class _Blank(dict[Any, Any]):
+    def __init__(self, *_: Any) -> None: ...
+
+    def __setstate__(self, state: Any) -> None: ...
+
+
+def peek(path: Location) -> dict[str, Any]:
     """The checkpoint without its shards, and without reading its tensors."""
+    index = _index(path)
     try:
-        state: dict[str, Any] = torch.load(_index(path), map_location="cpu", weights_only=True, mmap=True)
+        state: dict[str, Any] = torch.load(index, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:
         raise DamagedError(f"{path} is damaged ({type(error).__name__}).") from error
     storable.check_format(state, str(path))
     return state
 
 
-def verify(path: Path) -> None:
+def verify(path: Location) -> None:
     """Raise `DamagedError` unless every checksum holds."""
     if not path.exists():
         raise CheckpointError(f"There is no checkpoint at {path}.")
+    index = _index(path)
     try:
-        with zipfile.ZipFile(_index(path)) as archive:
+        with zipfile.ZipFile(index) as archive:
             intact = archive.testzip() is None
     except PermissionError as error:
         raise CheckpointError(f"Could not read {path}: {error}.") from error
     except Exception as error:
         raise DamagedError(f"{path} is damaged: it is cut off, or is no checkpoint.") from error
-    if not intact or not shards.intact(path, peek(path)):
+    if not intact or not shards.intact(index.parent, peek(path)):
         raise DamagedError(f"{path} is damaged: a checksum does not match.")
 
 
-def read(path: Path, model: Any, ranks: Ranks, only: tuple[str, ...] | None = None) -> dict[str, Any]:
+def read(path: Location, model: Any, ranks: Ranks, only: tuple[str, ...] | None = None) -> dict[str, Any]:
     """A verified checkpoint, with its shards laid out as `model`'s parameters are."""
     state = peek(path)
     state = {key: value for key, value in state.items() if only is None or key in only}
     state = off_the_file(state)
-    return shards.read(path, state, model, ranks) if path.is_dir() else state
+    return shards.read(path, state, model, ranks) if isinstance(path, Path) and path.is_dir() else state
 
 
 def off_the_file(state: dict[str, Any]) -> dict[str, Any]:
@@ -98,8 +157,12 @@ def off_the_file(state: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _index(path: Path) -> Path:
-    return path / INDEX if path.is_dir() else path
+def _index(path: Location) -> Path:
+    if isinstance(path, Path):
+        return path / INDEX if path.is_dir() else path
+    if path.suffix == shards.SUFFIX:
+        raise CheckpointError(f"{path} is sharded, and cannot be read from a store. Copy it to a disk first.")
+    return stores.local(path)
 
 
 def _save(state: dict[str, Any], path: Path) -> None:

@@ -1,22 +1,20 @@
-"""A run's folder of checkpoints: locking it, naming them, and reading what they say of themselves."""
+"""A run's folder of checkpoints, on a disk or in a store: naming them, and reading what they say of themselves."""
 
 from __future__ import annotations
 
-import gc
 import os
 import re
-import shutil
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
 from attrs import frozen
 
+from hooklib.backend import stores
 from hooklib.backend.checkpoints import files
+from hooklib.backend.checkpoints.places import Disk, Store
 from hooklib.backend.checkpoints.storable import DamagedError
-from hooklib.core import checks
+from hooklib.backend.stores import Location
 from hooklib.core.errors import CheckpointError, warn
 from hooklib.core.text import writing
 
@@ -55,53 +53,41 @@ class Name:
 
 
 class Folder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = checks.local_path("The place of checkpoints", path).absolute()
-        self._lock: _Lock | None = None
+    """With `in_background`, a store's objects are deleted on a thread."""
+
+    def __init__(self, path: str | os.PathLike[str], in_background: bool = False) -> None:
+        given = stores.location("The place of checkpoints", path)
+        self.place = Disk(given.absolute()) if isinstance(given, Path) else Store(given, in_background)
+        self.path: Location = self.place.path
         self._headers: dict[str, Header | None] = {}  # so that none is read twice, and ours not at all
 
     def open(self) -> None:
-        """Create and lock the folder, and clear away what a killed writer has left."""
+        """Make sure that it can be written to, and clear away what a killed writer has left."""
         self._headers = {}
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = _Lock(self.path)
-            self._try_a_write()
-        except CheckpointError:
-            raise
-        except OSError as error:
-            self.close()
-            raise CheckpointError(
-                f"Cannot write to {self.path}: {error}. Make room, or choose another checkpoint_dir."
-            ) from error
-        for path in self.path.glob(".*.tmp"):
-            if _NAME.fullmatch(path.name[1:-4]):
-                writing.delete(path)
+        self.place.open()
+        for name in self.place.names():
+            if name.startswith(".") and name.endswith(".tmp") and _NAME.fullmatch(name[1:-4]):
+                self.place.remove(name)
 
     def reopen_if_gone(self) -> None:
-        if self._lock is None or self._lock.holds():
+        if not self.place.has_lost_its_lock():
             return
         is_gone = not self.path.is_dir()
-        self.close()
+        self.place.close()
         self.open()
         if is_gone:
             warn(f"{self.path} was deleted or moved in mid-run, with its checkpoints. The run goes on in a new one.")
 
-    def close(self) -> None:
-        if self._lock:
-            self._lock.release()
-            self._lock = None
-
-    def listing(self) -> list[Path]:
+    def listing(self) -> list[Location]:
         """What is named like a checkpoint, the newest first."""
-        found = [(int(m["serial"]), path) for path in self.path.iterdir() if (m := _NAME.fullmatch(path.name))]
-        return [path for _, path in sorted(found, reverse=True)]
+        found = [(int(match["serial"]), name) for name in self.place.names() if (match := _NAME.fullmatch(name))]
+        return [self.path / name for _, name in sorted(found, reverse=True)]
 
-    def next_path(self, tag: str | None, epoch: int, step: int, suffix: str) -> Path:
+    def next_path(self, tag: str | None, epoch: int, step: int, suffix: str) -> Location:
         serial = max((Name.of(path.name).serial for path in self.listing()), default=0) + 1
         return self.path / f"{tag or DEFAULT_TAG}-{serial:06d}-epoch{epoch}-step{step}{suffix}"
 
-    def newest_good(self, tag: str | None = None) -> Path | None:
+    def newest_good(self, tag: str | None = None) -> Location | None:
         """None only if there never was one."""
         candidates = [path for path in self.listing() if tag in (None, Name.of(path.name).tag)]
         for path in candidates:
@@ -128,76 +114,34 @@ class Folder:
                 "or choose an empty checkpoint_dir."
             )
 
-    def check_room(self, needed: int) -> None:
-        """Some mounts tell nothing of their size."""
-        total, _, free = shutil.disk_usage(self.path)
-        if total and free < needed:
-            raise CheckpointError(
-                f"The disk of {self.path} has {free:,} bytes free, and the weights alone take {needed:,}. "
-                "Make room, or choose another checkpoint_dir."
-            )
-
     def header(self, name: str) -> Header | None:
         """None if the file cannot be read."""
         if name not in self._headers:
             try:
-                self._headers[name] = Header.of(files.peek(self.path / name))
+                self._headers[name] = Header.of(files.outline(self.path / name))
             except DamagedError:
                 self._headers[name] = None
         return self._headers[name]
 
     def remember(self, name: str, header: Header) -> None:
+        """That checkpoint has been written."""
         self._headers[name] = header
+        self.place.refresh()
 
-    def remove(self, path: Path) -> None:
-        self._headers.pop(path.name, None)
-        if path.exists():
-            writing.delete(path.rename(path.with_name(f".{path.name}.tmp")))  # so that none is ever half there
+    def remove(self, name: str) -> None:
+        self._headers.pop(name, None)
+        self.place.remove(name)
 
-    def _try_a_write(self) -> None:
-        trial = self.path / ".hooklib.trial"
-        try:
-            trial.write_bytes(bytes(512))
-        finally:
-            trial.unlink(missing_ok=True)
-
-
-class _Lock:
-    """One live run to a folder. The system drops the lock when its process dies."""
-
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / ".hooklib.lock"
-        self._lock = filelock.FileLock(self._path, thread_local=False, blocking=False, fallback_to_soft=False)
-        if not self._acquire():
-            gc.collect()  # a run that nobody refers to any more may hold it
-            if not self._acquire():
-                raise CheckpointError(
-                    f"Another live run is using {folder}. Wait for it or close it, or choose another checkpoint_dir."
-                )
-        self._locked_file = self._path.stat()
-
-    def holds(self) -> bool:
-        """False once the file has been deleted, or its folder."""
-        return self._path.exists() and os.path.samestat(self._locked_file, self._path.stat())
-
-    def release(self) -> None:
-        with suppress(OSError):
-            if self._lock.is_locked and self.holds():
-                self._path.unlink()
-        self._lock.release()
-
-    def _acquire(self) -> bool:
-        try:
-            self._lock.acquire()
-        except filelock.Timeout:
-            return False
-        except OSError as error:
-            self._path.touch()  # which raises if the folder cannot be written to at all
-            warn(f"{self._path.parent} cannot be locked ({error}). Make sure that no other run uses it.")
-        return True
+    def copy_in(self, source: Location) -> None:
+        target = self.path / source.name
+        if isinstance(target, Path):
+            writing.copy_whole(stores.local(source), target)
+        else:
+            target.create_from(stores.local(source))
+        self.place.refresh()
 
 
-def locate(path: str | os.PathLike[str], tag: str | None = None) -> Path:
+def locate(path: str | os.PathLike[str], tag: str | None = None) -> Location:
     """The verified checkpoint that a user's path means."""
     folder = Folder(path)
     if not folder.path.is_dir() or (folder.path / files.INDEX).exists():

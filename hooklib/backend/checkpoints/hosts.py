@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import fnmatch
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from hooklib.backend.checkpoints import storable
 from hooklib.backend.checkpoints.files import off_the_file
+from hooklib.backend.stores import Location, StoreError, local
 from hooklib.backend.wrappers import plain_name
 from hooklib.core.errors import CheckpointError, require
 
@@ -19,7 +20,7 @@ KEPT = "_kept"  # the folder of tagged ones in Transformers, which pushes nothin
 OWN_STATE = "hooklib.pt"  # in such a one that has no optimizer.pt
 
 
-def read(path: Path) -> dict[str, Weights] | None:
+def read(path: Location) -> dict[str, Weights] | None:
     """`model` and `averaged`, as hooklib's own checkpoint has them. None if this is no host's checkpoint."""
     if (path / "trainer_state.json").is_file():
         holders = [file for file in (path / OWN_STATE, path / "optimizer.pt") if file.is_file()]
@@ -29,8 +30,8 @@ def read(path: Path) -> dict[str, Weights] | None:
         return None
     try:
         content = _loaded(path)
-    except CheckpointError:
-        if path.suffix == ".ckpt":
+    except CheckpointError as error:
+        if path.suffix == ".ckpt" or isinstance(error, StoreError):
             raise
         return None  # it may be one of ours that is damaged
     if not isinstance(content, Mapping) or "format" in content:
@@ -44,7 +45,7 @@ def read(path: Path) -> dict[str, Weights] | None:
     return None
 
 
-def newest_tagged(folder: Path, tag: str) -> Path | None:
+def newest_tagged(folder: Location, tag: str) -> Location | None:
     """Of those that hooks have had a host write there."""
     paths = [path for place in (folder, folder / KEPT) if place.is_dir() for path in place.iterdir()]
     matches = [re.fullmatch(rf"{re.escape(tag)}(?:-epoch(\d+))?-step(\d+)(\.ckpt|\.pt)?", path.name) for path in paths]
@@ -52,7 +53,7 @@ def newest_tagged(folder: Path, tag: str) -> Path | None:
     return place_of(folder, newest[0]) if newest else None
 
 
-def place_of(folder: Path, name: str) -> Path:
+def place_of(folder: Location, name: str) -> Location:
     return folder / KEPT / name if (folder / KEPT / name).exists() else folder / name
 
 
@@ -96,18 +97,23 @@ def _holds_weights(part: Any) -> bool:
     return isinstance(part, Mapping) and bool(part) and all(isinstance(value, torch.Tensor) for value in part.values())
 
 
-def _transformers_weights(folder: Path) -> Weights:
+def _transformers_weights(folder: Location) -> Weights:
     weights: Weights = {}
-    for file in sorted(folder.glob("model*.safetensors")):
-        weights |= require("safetensors.torch", "safetensors", "A checkpoint of Transformers").load_file(file)
-    for file in sorted(folder.glob("pytorch_model*.bin")):
+    for file in _files_like("model*.safetensors", folder):
+        weights |= require("safetensors.torch", "safetensors", "A checkpoint of Transformers").load_file(local(file))
+    for file in _files_like("pytorch_model*.bin", folder):
         weights |= _loaded(file)
     return weights
 
 
-def _loaded(path: Path) -> Any:
+def _files_like(pattern: str, folder: Location) -> list[Location]:
+    return [folder / name for name in sorted(fnmatch.filter([file.name for file in folder.iterdir()], pattern))]
+
+
+def _loaded(path: Location) -> Any:
+    file = local(path)
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:
         raise CheckpointError(
             f"{path} is damaged, or holds objects that cannot be loaded safely ({type(error).__name__}). "

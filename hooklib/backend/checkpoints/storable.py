@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from hooklib.backend import trees
+from hooklib.backend.stores import Url
 from hooklib.backend.wrappers import is_sharded
 from hooklib.core.errors import CheckpointError
 
@@ -49,6 +50,8 @@ def storable(value: Any, path: tuple[Any, ...] = ()) -> Any:
         return storable(value.detach().cpu(), path)
     if kind in _PLAIN or kind in (torch.Tensor, torch.nn.Parameter):
         return value
+    if kind is Url:  # as from `CheckpointSaved.path`
+        return str(value)
     if kind in (dict, OrderedDict, Counter):
         return kind({storable(key, path): storable(item, (*path, key)) for key, item in value.items()})
     if kind is list and (in_one_tensor := packed(value)):

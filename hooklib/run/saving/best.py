@@ -8,6 +8,7 @@ from typing import Any
 
 from attrs import define, field
 
+from hooklib.backend.stores import Url
 from hooklib.core.directive_fields import BestSave
 
 Location = Path | str  # text for a URL
@@ -60,7 +61,7 @@ class BestSaves:
         """After a resume from an earlier checkpoint, or in another folder."""
         for ranking in self._rankings.values():
             paths = [self._path_of(entry[1]) for entry in ranking.kept]
-            is_there = [not isinstance(path, Path) or path.exists() for path in paths]
+            is_there = [not isinstance(path, Path | Url) or path.exists() for path in paths]
             ranking.kept = [entry for entry, there in zip(ranking.kept, is_there, strict=True) if there]
         self._show()
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from hooklib.backend.checkpoints.folder import Folder, Header, Name
+from hooklib.backend.stores import Location
 
 
 class Lineage:
@@ -20,7 +20,9 @@ class Lineage:
         self._ancestors: set[str] = set()
         self._passed_over: set[str] = set()
 
-    def start_from(self, path: Path | None, checkpoint: Mapping[str, Any] | None, passed_over: Iterable[str]) -> None:
+    def start_from(
+        self, path: Location | None, checkpoint: Mapping[str, Any] | None, passed_over: Iterable[str]
+    ) -> None:
         self._ancestors = set()
         self._passed_over = set(passed_over)
         if path is None or checkpoint is None or path not in (listing := self._folder.listing()):

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import logging
-from pathlib import Path
 from typing import Any
 
 from attrs import frozen
 
 from hooklib.backend.checkpoints import files
-from hooklib.backend.checkpoints.folder import Folder, locate
+from hooklib.backend.checkpoints.folder import Folder, Header, locate
 from hooklib.backend.checkpoints.health import Health
 from hooklib.backend.checkpoints.storable import DamagedError
+from hooklib.backend.stores import Location
 from hooklib.core.errors import CheckpointError, warn
 from hooklib.run.saving.checkpoints import Resume
 
@@ -20,7 +20,7 @@ _SMALL_LOSS = 600.0  # seconds of training that a run may do again from its star
 
 @frozen
 class Choice:
-    path: Path | None  # None to start afresh
+    path: Location | None  # None to start afresh
     run_id: str
     passed_over: tuple[str, ...] = ()  # the names of later checkpoints, which the run will replace
 
@@ -39,7 +39,7 @@ def choose(folder: Folder | None, resume: Resume, run_id: str, model: Any) -> Ch
     return Choice(path, run_id)
 
 
-def _at(place: Any, model: Any) -> Path:
+def _at(place: Any, model: Any) -> Location:
     """A file is taken as it is. Of a folder, the one that its own run would go on from."""
     folder = Folder(place)
     newest = _newest_in(folder, "", model).path if folder.path.is_dir() and folder.listing() else None
@@ -52,12 +52,12 @@ def _at(place: Any, model: Any) -> Path:
 def _newest_in(folder: Folder, run_id: str, model: Any) -> Choice:
     paths = folder.listing()
     passed_over: list[str] = []
-    marked: list[Path] = []
+    marked: list[Location] = []
     for path in paths:
         header = folder.header(path.name)
         if header and not header.resumable:
             marked.append(path)
-        elif (problem := _problem(path, model)) is None:
+        elif (problem := _problem(path, header, model)) is None:
             assert header
             return Choice(path, header.run_id, tuple(passed_over))
         else:
@@ -74,12 +74,15 @@ def _newest_in(folder: Folder, run_id: str, model: Any) -> Choice:
     return Choice(None, run_id)
 
 
-def _problem(path: Path, model: Any) -> str | None:
+def _problem(path: Location, header: Header | None, model: Any) -> str | None:
+    not_finite = f"The weights in {path} are not finite."
+    if header and header.version > 1 and not header.finite:
+        return not_finite
     try:
         files.verify(path)
     except DamagedError as damage:
         return str(damage)
-    return None if _is_finite(files.peek(path), model) else f"The weights in {path} are not finite."
+    return None if _is_finite(files.peek(path), model) else not_finite
 
 
 def _is_finite(checkpoint: dict[str, Any], model: Any) -> bool:
@@ -89,7 +92,7 @@ def _is_finite(checkpoint: dict[str, Any], model: Any) -> bool:
     return health.is_finite(checkpoint, health.trained())
 
 
-def _afresh(folder: Folder, newest: Path, passed_over: tuple[str, ...]) -> Choice:
+def _afresh(folder: Folder, newest: Location, passed_over: tuple[str, ...]) -> Choice:
     header = folder.header(newest.name)
     assert header
     why = f"{newest} was saved where its loop cannot go on exactly, and {folder.path} has no earlier one that can"

@@ -9,18 +9,18 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from hooklib.backend import trees
+from hooklib.backend import stores, trees
 from hooklib.backend.checkpoints import files, shards
 from hooklib.backend.checkpoints.files import HostBuffers
 from hooklib.backend.checkpoints.folder import Folder, Header, Name
 from hooklib.backend.checkpoints.health import Health
 from hooklib.backend.checkpoints.storable import storable
 from hooklib.backend.ranks import Ranks
+from hooklib.backend.stores import Url
 from hooklib.backend.weights import keys_by_name, trained_bytes
 from hooklib.backend.wrappers import is_module, named_buffers
 from hooklib.core import checks
 from hooklib.core.errors import CheckpointError, warn
-from hooklib.core.text.writing import copy_whole
 from hooklib.run.phases import Phases
 from hooklib.run.saving.best import Location
 from hooklib.run.saving.checkpoints import Resume, Saver
@@ -38,7 +38,7 @@ class FolderSaver(Saver):
     def __init__(
         self, path: str | os.PathLike[str], keep_last: int | None, model: Any, ranks: Ranks, in_background: bool
     ) -> None:
-        self.folder = Folder(path)
+        self.folder = Folder(path, in_background)
         self._keep_last = None if keep_last is None else checks.whole_number("keep_last", keep_last, at_least=1)
         self._model = model
         self._ranks = ranks
@@ -49,30 +49,38 @@ class FolderSaver(Saver):
         self._with_the_others = ranks, self._writers
         self._write: BackgroundWrite | None = None
 
+    def check_place(self) -> None:
+        if isinstance(self.folder.path, Url) and self._is_sharded():
+            raise CheckpointError(
+                "A sharded model's checkpoints cannot go to a store. Give checkpoint_dir a file system that all "
+                "ranks share."
+            )
+
     def start_from(self, choice: Choice, checkpoint: Snapshot | None) -> bool:
         """After a resume. Returns whether that checkpoint is where the folder would be resumed from again."""
         self.lineage.start_from(choice.path, checkpoint, choice.passed_over)
+        self._ranks.on_first(self.lineage.ancestors)  # so that no save has to read their headers
         newest = [path for path in self.folder.listing() if path.name not in choice.passed_over][:1]
         return [choice.path] == newest
 
-    def bring_along(self, source: Path, checkpoint: Snapshot) -> None:
+    def bring_along(self, source: stores.Location, checkpoint: Snapshot) -> None:
         """Copy those of the best values and of the phases' ends, if the resumed one is in another folder."""
         names = [entry[1] for ranking in checkpoint.get("best_saves", {}).values() for entry in ranking["kept"]]
         names += [phase["file"] for phase in checkpoint.get("phases", ())]
         for original in [source.with_name(Path(name).name) for name in names if name]:
-            if original.exists() and not self.path_of(original.name).exists():
-                copy_whole(original, self.path_of(original.name))
+            if not self.path_of(original.name).exists() and original.exists():
+                self.folder.copy_in(original)
 
-    def next_path(self, tag: str | None, epoch: int, step: int) -> Path:
+    def next_path(self, tag: str | None, epoch: int, step: int) -> stores.Location:
         suffix = shards.SUFFIX if self._is_sharded() else ".pt"
         self._ranks.on_first(self.folder.reopen_if_gone)
         return self._ranks.on_first(lambda: self.folder.next_path(tag, epoch, step, suffix))
 
-    def path_of(self, name: str) -> Path:
+    def path_of(self, name: str) -> stores.Location:
         return self.folder.path / name
 
     def write(self, tag: str | None, path: Location | None, snapshot: Callable[[], Snapshot]) -> None:
-        assert isinstance(path, Path)
+        assert isinstance(path, Path | Url)
         checkpoint = self._gathered(snapshot) | {"lineage": self.lineage.state_dict()}
         self.lineage.add(path.name)
         if self._ranks.rank and path.suffix != shards.SUFFIX:
@@ -94,13 +102,13 @@ class FolderSaver(Saver):
 
     def try_a_write(self, path: Location | None, snapshot: Callable[[], Snapshot]) -> None:
         """Raise if a checkpoint could not be written now. Nothing is left behind."""
-        assert isinstance(path, Path)
+        assert isinstance(path, Path | Url)
         files.write(path, self._gathered(snapshot), self._ranks, as_a_trial=True)
 
     def check_room(self) -> None:
         """For at least the weights that train."""
         needed = trained_bytes(self._model) if is_module(self._model) else 0
-        self._ranks.on_first(lambda: self.folder.check_room(needed))
+        self._ranks.on_first(lambda: self.folder.place.check_room(needed))
 
     def go_on_alone(self) -> bool:
         """From now on, wait for no other rank. Returns whether this one can write a checkpoint so."""
@@ -110,7 +118,7 @@ class FolderSaver(Saver):
 
     def prune(self, tag: str | None, path: Location | None, spared: Collection[str]) -> None:
         """A tag's last with finite weights stays, and so does the one that a resume would take."""
-        assert isinstance(path, Path)
+        assert isinstance(path, Path | Url)
         ancestors = self._ranks.on_first(self.lineage.ancestors)
         if path.name not in ancestors:  # the folder has been emptied since
             return
@@ -126,7 +134,7 @@ class FolderSaver(Saver):
                 self.remove(self.path_of(name))
 
     def remove(self, path: Location) -> None:
-        self._ranks.on_first(lambda: self.folder.remove(Path(path)))
+        self._ranks.on_first(lambda: self.folder.remove(Path(path).name))
         self.lineage.forget(Path(path).name)
 
     def close(self) -> None:
@@ -136,7 +144,7 @@ class FolderSaver(Saver):
         finally:
             self._buffers = self._buffers and HostBuffers()  # the buffers go
             self._ranks, self._writers = self._with_the_others
-            self.folder.close()
+            self.folder.place.close()
 
     def _is_sharded(self) -> bool:
         return hasattr(self._model, "state_dict") and shards.any_in(self._model.state_dict())
@@ -173,14 +181,16 @@ class FolderSaver(Saver):
         return taken
 
 
-def _write(folder: Folder, path: Path, checkpoint: Snapshot, health: Health, trained: set[str], ranks: Ranks) -> None:
+def _write(
+    folder: Folder, path: stores.Location, checkpoint: Snapshot, health: Health, trained: set[str], ranks: Ranks
+) -> None:
     finite = not ranks.maximum(not health.is_finite(checkpoint, trained))[0]
     judged = checkpoint | {"finite": finite}
     files.write(path, judged, ranks)
-    if ranks.rank == 0:
-        folder.remember(path.name, Header.of(judged))
+    ranks.on_first(lambda: folder.remember(path.name, Header.of(judged)))
 
 
+@stores.downloading()
 def open_and_read(
     saver: Saver, resume: Resume, run_id: str, model: Any, ranks: Ranks, phases: Phases
 ) -> tuple[Choice, Snapshot | None]:
@@ -188,12 +198,15 @@ def open_and_read(
 
     If that is of a later phase, it waits in `phases`, and the last of the phase in hand is read.
     """
-    folder = saver.folder if isinstance(saver, FolderSaver) else None
+    folder = None
+    if isinstance(saver, FolderSaver):
+        saver.check_place()
+        folder = saver.folder
     choice = ranks.on_first(lambda: choose(folder, False if phases.awaited else resume, run_id, model))
     choice = phases.awaited or choice
     if choice.path is None:
         return choice, None
-    path: Path = choice.path
+    path: stores.Location = choice.path
     ended = ranks.on_first(lambda: files.peek(path).get("phases", []))
     if resume is True and len(ended) < len(phases.ended):  # it is the one with which the last phase ended
         return Choice(None, choice.run_id), None
@@ -208,7 +221,7 @@ def open_and_read(
     return choice, checkpoint
 
 
-def _last_of_a_phase(newest: Path, phases: Phases) -> Path:
+def _last_of_a_phase(newest: stores.Location, phases: Phases) -> stores.Location:
     assert phases.finished
     last = newest.with_name(Path(phases.finished.file or "unsaved").name)
     if not last.exists():
@@ -220,7 +233,7 @@ def _last_of_a_phase(newest: Path, phases: Phases) -> Path:
     return last
 
 
-def _read(path: Path, model: Any, ranks: Ranks) -> Snapshot:
+def _read(path: stores.Location, model: Any, ranks: Ranks) -> Snapshot:
     """The checkpoint as this rank had it. At another world size, every rank gets rank 0's."""
     checkpoint = files.read(path, model, ranks)
     if len(checkpoint.get("ranks", ())) != ranks.size:
