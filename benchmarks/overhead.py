@@ -65,6 +65,13 @@ def attached(hl: Any = hl) -> Round:
     return lambda: run.report(train_loss=one_epoch(model, optimizer))
 
 
+def with_a_remote() -> Round:
+    """The same, with a hook on every update that has nothing to do."""
+    model, optimizer = fresh()
+    run = hl.attach([*idle_hooks(), hl.Remote("run")], model=model, optimizer=optimizer)
+    return lambda: run.report(train_loss=one_epoch(model, optimizer))
+
+
 def in_run_batches() -> Round:
     model, optimizer = fresh()
     hooks = [hook | hl.on(hl.OptimizerStepCompleted) for hook in idle_hooks()]
@@ -158,6 +165,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     rivals = {"hand-written loop, no hooks": by_hand, "the same again (noise)": by_hand}
     rivals |= {"hooklib Trainer": in_trainer, "hooklib attach, epoch hooks": attached}
+    rivals |= {"the same with an idle Remote": with_a_remote}
     rivals |= {"hooklib run.batches and run.loss": in_run_batches}
     if not arguments.no_peers:
         rivals |= {

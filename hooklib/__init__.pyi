@@ -138,4 +138,6 @@ from .train.trainer import Trainer as Trainer
 
 __all__: list[str]
 __version__: str
+from .remote.hook import Remote as Remote
+from .remote.sending import send as send
 from .resume_check.check import check_resume as check_resume

@@ -78,6 +78,8 @@ class TrainingAccess:
         best_saves: By tag, the values and paths of the checkpoints that `SaveBest` keeps.
         phase: How many phases have ended before this one. `use` ends one.
         record: Takes a hook's name and its values for the next row. `measure` calls it.
+        check: Takes a directive, and raises `ValueError` if the run could not carry it out at the event in hand,
+            together with those that hooks have returned there so far.
     """
 
     model: Any = field(default=None, repr=False)
@@ -114,6 +116,7 @@ class TrainingAccess:
     best_saves: dict[str, list[tuple[float, Any]]] = field(factory=dict, kw_only=True, repr=False)
     phase: int = field(default=0, kw_only=True, repr=False)
     record: Callable[[str, Mapping[str, Any]], Any] = field(default=_nowhere, kw_only=True, repr=False)
+    check: Callable[[Any], Any] = field(default=_nowhere, kw_only=True, repr=False)
 
 
 @frozen(slots=False)

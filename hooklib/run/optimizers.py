@@ -169,13 +169,11 @@ class Optimizers:
     def apply(self, directive: TrainingDirective, parts: Sequence[TrainingDirective]) -> list[str]:
         """Carry out the merged directive, all or nothing, and say what each of its parts did to the rates."""
         before = self.real()
-        ids, groups = map(list, zip(*self.groups(), strict=True))
+        groups = [group for _, group in self.groups()]
         places = self._places()
         rated = self._rated()
         rated_ids = [key for key, _, _ in rated]
-        planned = param_groups.plan(groups, ids, directive.parameter_group_updates)
-        rebased = [place for place, values in zip(places, planned, strict=True) if "lr" in values]
-        self._check(directive, rated_ids, rebased)
+        planned = self.check(directive)
         if directive.scheduler_state_updates:
             (scheduler,) = (rates.torch.scheduler for rates in self if rates.torch)
             param_groups.update_scheduler(scheduler, directive.scheduler_state_updates)
@@ -245,11 +243,17 @@ class Optimizers:
             schedule = _schedule_to_resume(rates.original, state[name]["schedule"], changes)
             rates.load_state_dict(state[name], schedule, step if rates.per_step else epochs_done)
 
-    def _check(self, directive: TrainingDirective, ids: list[str], rebased: list[tuple[Rates, int]]) -> None:
+    def check(self, directive: TrainingDirective) -> list[dict[str, Any]]:
+        """Raise unless it can be carried out. Returns the new values for each group."""
+        groups = self.groups()
+        ids = [key for key, _ in groups]
+        planned = param_groups.plan([group for _, group in groups], ids, directive.parameter_group_updates)
+        rated_ids = [key for key, _, _ in self._rated()]
         for scale in directive.lr_scales:
-            param_groups.select(ids, scale.group)
-        for rates, index in rebased:
-            rates.check_rebase(index)
+            param_groups.select(rated_ids, scale.group)
+        for (rates, index), values in zip(self._places(), planned, strict=True):
+            if "lr" in values:
+                rates.check_rebase(index)
         for rates in self:
             if directive.schedule is not None:
                 rates.check_schedule(as_schedule(directive.schedule))
@@ -258,6 +262,7 @@ class Optimizers:
                     "The scheduler had already moved when the run got it, so its start is unknown. "
                     "Hand it over before stepping it or loading its state."
                 )
+        return planned
 
 
 def _schedule_to_resume(

@@ -14,6 +14,7 @@ from hooklib.backend.ranks import Ranks
 from hooklib.backend.wrappers import is_module
 from hooklib.core import events as e
 from hooklib.core.access import ON_ONE_RANK, StepIdentity, TrainingAccess
+from hooklib.core.directives import TrainingDirective, actions, merge
 from hooklib.core.dispatch.calling import HookDirective, Route, collect, dispatch
 from hooklib.core.dispatch.handler import Handler, Need
 from hooklib.core.dispatch.table import Routes
@@ -22,7 +23,7 @@ from hooklib.core.metrics import ExpectedMetrics
 from hooklib.run.agreement import Agreement
 from hooklib.run.applying import Repeats, apply, check_can_be_saved
 from hooklib.run.diagnostics import ModeWatch
-from hooklib.run.host import Host, admits, can_send, limited_by
+from hooklib.run.host import Host, admits, can_send, check_action, limited_by
 from hooklib.run.means import Measured
 from hooklib.run.optimizers import Optimizers
 from hooklib.run.scored import Scored
@@ -53,6 +54,8 @@ class Sender:
         self._dispatch: Dispatch = self.agreement.dispatch if self.agreement else dispatch
         self.unfinished = Unfinished(self._dispatch)
         self.repeats = Repeats()
+        self._kind: type[e.TrainingEvent] = e.ModelReady  # of the event in hand
+        self._directives: list[HookDirective] = []  # that hooks have returned at it
         self.use_host(host)
         self.update_access(
             clock=self.agreement.clock if self.agreement else state.clock,
@@ -64,6 +67,7 @@ class Sender:
             host_reports=host.reports,
             record=functools.partial(_record, state.measured, self.scored),
             scored=self.scored,
+            check=functools.partial(_check, weakref.ref(self)),
         )
 
     def use_host(self, host: Host) -> None:
@@ -117,7 +121,8 @@ class Sender:
         **payload: Any,
     ) -> E:
         """Build an event, call its hooks, carry out their directives, and return it as they left it."""
-        directives = [] if directives is None else directives
+        self._kind = kind
+        self._directives = directives = [] if directives is None else directives
         model = self.mode_watch.model
         was_training = model.training
         route = self.wants[kind]
@@ -157,6 +162,11 @@ class Sender:
             apply(directives, kind, self._state, self._optimizers, self.host)
         if any(decided.directive.schedule for decided in directives):
             self.update_access()
+
+    def check(self, directive: TrainingDirective) -> None:
+        for action in actions(directive):
+            check_action(self.host, "It", action, self._kind, self._optimizers)
+        self._optimizers.check(merge(*(decided.directive for decided in self._directives), directive))
 
     def pick_up(self) -> None:
         """From now on, sending an event that an error has cut off finishes its delivery."""
@@ -262,6 +272,11 @@ def _record(measured: Measured, scored: Scored, hook: str, values: Mapping[str, 
 
 def _gather(ranks: Ranks, value: Any) -> list[Any]:
     return [value] if ON_ONE_RANK.get() else ranks.gather(value)
+
+
+def _check(reference: weakref.ref[Sender], directive: TrainingDirective) -> None:
+    if sender := reference():
+        sender.check(directive)
 
 
 def _validating(reference: weakref.ref[Sender]) -> AbstractContextManager[None]:

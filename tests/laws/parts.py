@@ -127,6 +127,7 @@ HOOKS = {
     "rollback": lambda d: hl.chain(hl.snapshot() | hl.on(hl.EpochStarted), rarely(d, hl.rollback(), *d.any_time[1:])),
     "CSVLogger": lambda d: hl.CSVLogger("log.csv"),
     "TensorBoardLogger": lambda d: hl.TensorBoardLogger("board"),
+    "Remote": lambda d: hl.Remote("remote"),
     "ProgressBar": lambda d: hl.ProgressBar(),
     "log_to": lambda d: hl.log_to(lambda row, step: None),
     "map_batch": lambda d: maybe_gated(d, hl.map_batch(lambda x, y: (x + 0.1 * torch.randn_like(x), y))),
@@ -153,6 +154,7 @@ HOOKS = {
 WATCHING = (
     *("EMA", "SWA", "SkipNonFinite", "GradNorm", "Throughput", "PeakMemory", "SaveBest", "snapshot", "saving_hook"),
     *("save", "CSVLogger", "TensorBoardLogger", "ProgressBar", "log_to", "wrap_step", "around", "evaluating"),
+    "Remote",
 )
 
 

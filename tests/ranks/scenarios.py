@@ -668,6 +668,16 @@ def generated_jobs_resume_exactly():
 
 
 @scenario
+def an_idle_remote_costs_no_collective_at_most_steps():
+    def count(*hooks):
+        with counting_collectives() as calls:
+            slope_trainer(*hooks).fit(slopes(*[1.0] * 800), max_epochs=1)
+        return len(calls)
+
+    assert count(hl.Remote("remote")) - count() < 60
+
+
+@scenario
 def check_resume_is_refused():
     with pytest.raises(ValueError, match="one rank"):
         hl.check_resume(print)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from attrs import frozen
 
 from hooklib.backend import stores
 from hooklib.backend.checkpoints import files
+from hooklib.backend.checkpoints.names import Name, is_a_checkpoints, newest_first
 from hooklib.backend.checkpoints.places import Disk, Store
 from hooklib.backend.checkpoints.storable import DamagedError
 from hooklib.backend.stores import Location
@@ -19,7 +19,6 @@ from hooklib.core.errors import CheckpointError, warn
 from hooklib.core.text import writing
 
 DEFAULT_TAG = "checkpoint"
-_NAME = re.compile(r"(?P<tag>[^.].*)-(?P<serial>\d{6,})-epoch(?P<epoch>\d+)-step(?P<step>\d+)\.(pt|dcp)")
 
 
 @frozen
@@ -39,19 +38,6 @@ class Header:
         return cls(state["run_id"], state["version"], state["seconds"], *flags)
 
 
-@frozen
-class Name:
-    tag: str
-    serial: int
-    place: tuple[int, int]  # the epoch and the step
-
-    @classmethod
-    def of(cls, name: str) -> Name:
-        match = _NAME.fullmatch(name)
-        assert match
-        return cls(match["tag"], int(match["serial"]), (int(match["epoch"]), int(match["step"])))
-
-
 class Folder:
     """With `in_background`, a store's objects are deleted on a thread."""
 
@@ -66,7 +52,7 @@ class Folder:
         self._headers = {}
         self.place.open()
         for name in self.place.names():
-            if name.startswith(".") and name.endswith(".tmp") and _NAME.fullmatch(name[1:-4]):
+            if name.startswith(".") and name.endswith(".tmp") and is_a_checkpoints(name[1:-4]):
                 self.place.remove(name)
 
     def reopen_if_gone(self) -> None:
@@ -80,8 +66,7 @@ class Folder:
 
     def listing(self) -> list[Location]:
         """What is named like a checkpoint, the newest first."""
-        found = [(int(match["serial"]), name) for name in self.place.names() if (match := _NAME.fullmatch(name))]
-        return [self.path / name for _, name in sorted(found, reverse=True)]
+        return [self.path / name for name in newest_first(self.place.names())]
 
     def next_path(self, tag: str | None, epoch: int, step: int, suffix: str) -> Location:
         serial = max((Name.of(path.name).serial for path in self.listing()), default=0) + 1

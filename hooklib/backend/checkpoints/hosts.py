@@ -63,7 +63,7 @@ def _parts(weights: Mapping[str, Any], content: Any) -> dict[str, Weights]:
         model |= {key: model[stored] for stored in model.keys() & set(keys) for key in keys if key not in model}
     model |= {name: value for name, value in _entry(content, "live_weights").items() if name in model}
     average = model if _entry(content, "is_the_average") else _average_in(content)
-    parts = {"averaged": average, "best_saves": _entry(content, "best_saves")}
+    parts = {"averaged": average, **{key: _entry(content, key) for key in ("best_saves", "history")}}
     copied: dict[str, Weights] = off_the_file(parts | ({"model": model} if model else {}))
     return copied
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from hooklib.backend.checkpoints.folder import Folder, Header, Name
+from hooklib.backend.checkpoints.folder import Folder, Header
+from hooklib.backend.checkpoints.names import Name
 from hooklib.backend.stores import Location
 
 

@@ -12,8 +12,9 @@ from typing import Any
 from hooklib.backend import stores, trees
 from hooklib.backend.checkpoints import files, shards
 from hooklib.backend.checkpoints.files import HostBuffers
-from hooklib.backend.checkpoints.folder import Folder, Header, Name
+from hooklib.backend.checkpoints.folder import Folder, Header
 from hooklib.backend.checkpoints.health import Health
+from hooklib.backend.checkpoints.names import Name
 from hooklib.backend.checkpoints.storable import storable
 from hooklib.backend.ranks import Ranks
 from hooklib.backend.stores import Url

@@ -1,0 +1,1 @@
+"""Watching and steering a live run through files in a folder."""
