@@ -241,6 +241,7 @@ class Trainer:
         with self._evaluator.beside(train), course.to_the_end():
             checkpoint = run.open_and_resume(resume)
             if run.phases.finished:
+                run.sender.update_access(loss_fn=self._objective.loss_fn, training_passes=tuple)  # for hooks' set-up
                 run.pass_over_the_phase((max_epochs, max_steps))
                 return self.history
             loop = self._assemble(plan, course, train, val, checkpoint)

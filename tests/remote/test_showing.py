@@ -70,7 +70,7 @@ def test_logs_and_live_folders_need_no_torch_and_are_not_written_to():
 
 
 def test_users_text_stays_text_and_fits(hooklib):
-    name = "val_loss/\x1b[31m" + "long " * 30
+    name = "val_loss/\x1b[31m" + " long" * 30
     history = hl.replay([hl.stop("\x07why " * 50) | hl.after(epoch=1)], {name: [1e-7, float("nan")], "odd": [1, 2]})
     history.summary["note"] = "a\nb"
     history.save(path := "r" * 100 + ".json")

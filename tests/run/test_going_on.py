@@ -348,3 +348,15 @@ def test_every_other_option_of_the_optimizer_is_named():
     fit(1)
     with pytest.warns(hl.HooklibWarning, match=r"lr=0.5.*betas=\(0.5, 0.9\).*weight_decay=0.3"):
         assert fit(2, lr=0.5, betas=(0.5, 0.9), weight_decay=0.3) == 0.01
+
+
+def test_a_finished_phase_is_passed_over_under_swa_with_batch_norm():
+    def script(folder, epochs):
+        job = trainer(hl.SWA(1), model=mlp(norm=True), checkpoint_dir=folder)
+        job.fit(batches(), batches(1), max_epochs=2, resume=True)
+        job.use(sgd(job.model, 0.01))
+        job.fit(batches(), batches(1), max_epochs=epochs, resume=True)
+        return hl.load_weights(folder, averaged=True)
+
+    script("broken", 3)
+    same_weights(script("broken", 4), script("whole", 4))
