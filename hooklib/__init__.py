@@ -6,7 +6,7 @@ from hooklib import old_pickles as _old_pickles
 
 _load, _, _names = _lazy_loader.attach_stub(__name__, __file__)  # the names are in __init__.pyi
 __all__ = sorted(_names, key=lambda name: (not name.isupper(), name))
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> object:

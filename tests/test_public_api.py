@@ -116,9 +116,9 @@ BUILT_IN_HOOKS = [
     PACKAGE / "comparing/behind.py",
     *(PACKAGE / "adapters" / f"{host}.py" for host in HOSTS),
 ]
-# Checks, names and wording, the reading of logs, and one another:
+# Checks, names and wording, the reading of logs, URLs, and one another:
 SHARED = (
-    r"hooklib\.(core\.(checks|errors|habits|metrics|metric_names|text)|comparing\.runs"
+    r"hooklib\.(core\.(checks|errors|habits|metrics|metric_names|text)|comparing\.runs|backend\.stores"
     r"|algorithms|monitors|reporting|adapters\.(kept_folders|patches|transformers_saver))\b"
 )
 INHERITED = [*dir(hl.TrainerHook), *hl.TrainerHook.__annotations__]

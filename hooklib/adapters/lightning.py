@@ -179,7 +179,8 @@ class HooksCallback(HasRun, _Callback):
             self._name_our_best(trainer)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._loaded = None  # as by `validate(ckpt_path=...)`, which resumes nothing
+        """Whatever the `stage`, forget a state that `trainer` has loaded for `pl_module` without resuming from it."""
+        self._loaded = None
 
     def _stand_around(self, trainer: Any) -> None:
         """Lightning's own saving and logging."""

@@ -174,6 +174,10 @@ class _WithLosses(HooksCallback):
     _sees_losses = True
 
 
+class _Saver:
+    """Pickled callbacks of 0.1.0 and 0.2.0 hold one. It has nothing that a new training needs."""
+
+
 class _Link:
     """What a callback cannot do: it stands around the Trainer's own logging, evaluating and saving."""
 

@@ -174,6 +174,7 @@ class Lifecycle:
         self.claim()
         if isinstance(saver, FolderSaver):
             self._take_over(saver.folder.path)
+            self.checkpoints.rejoin()
         choice, checkpoint = open_and_read(saver, resume, self.state.id, self.model, self.ranks, self.phases)
         loaded = None if checkpoint is None else self.load(checkpoint, str(choice.path))
         self.state.adopt_id(choice.run_id)

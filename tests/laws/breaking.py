@@ -54,6 +54,9 @@ class Breaker:
             return False
         if self.way == "break" and place not in BREAKS_AT:
             return False
+        is_outside_the_run = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if self.way.startswith("SIG") and dist.is_initialized() and is_outside_the_run:
+            return False  # one rank would die at once, and torchrun would end the other
         self.has_struck = True
         if self.way == "exception":
             raise Broken

@@ -90,8 +90,11 @@ class _Job:
 
     def _start_the_second_phase(self, run, as_a_dict=False):
         """What lies between two loops depends on the weights and on the random streams."""
+        noise = 0.1 * torch.rand(3)
+        if self.has_ranks:
+            dist.all_reduce(noise)  # or their weights would differ
         with torch.no_grad():
-            self.model[4].bias.add_(0.1 * torch.rand(3))
+            self.model[4].bias.add_(noise)
         groups = [optimizer.param_groups[0]["params"] for optimizer in self.optimizers]
         self.optimizers = [torch.optim.RMSprop(group, lr=0.01) for group in groups]
         self.schedulers = [SCHEDULES[self.schedule](optimizer) for optimizer in self.optimizers]

@@ -4,7 +4,8 @@ import inspect
 
 import parts
 import pytest
-from breaking import compare
+from breaking import compare, in_a_scratch_folder
+from jobs import Job
 
 import hooklib as hl
 
@@ -23,6 +24,15 @@ def test_so_does_one_in_a_store(first_seed, bucket):
         (one.words, one.differences, one.losses) for one in comparisons if one.verdict == "wrong" or one.losses
     ] == []
     assert sum(one.verdict == "exact" for one in comparisons) >= 8
+
+
+def test_check_resume_agrees():
+    with in_a_scratch_folder():
+        causes = [
+            hl.check_resume(lambda folder, seed=seed: Job(seed).run(folder, resume=True)).cause for seed in range(8)
+        ]
+    assert set(causes) <= {None, "not resumed"}
+    assert causes.count(None) >= 4
 
 
 @pytest.mark.parametrize("seed", [1741, 2414, 3779])

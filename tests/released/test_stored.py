@@ -20,7 +20,7 @@ import torch
 import hooklib as hl
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-RELEASES = ("0.1.0", "0.2.0")
+RELEASES = ("0.1.0", "0.2.0", "0.3.0")
 BEHAVIOUR = {release: json.loads((FIXTURES / release / "behaviour.json").read_text()) for release in RELEASES}
 PICKLES = {}
 for release in RELEASES:
@@ -59,14 +59,17 @@ pytestmark = pytest.mark.filterwarnings(
 
 def behaviour(kind, sample, folder):
     """Without the keys that states have gained since."""
-    seen = samples.behaviour(kind, sample, folder)
+    return without_later_keys(samples.behaviour(kind, sample, folder))
+
+
+def without_later_keys(seen):
     return {key: value for key, value in seen.items() if not re.search(r"/(direction|when/places|when/unit)", key)}
 
 
 def as_in_the_release(release, name):
     """Exactly, but for the rounding of another processor."""
-    seen = BEHAVIOUR[release][name] | (CORRECTED.get(name, {}) if release == "0.1.0" else {})
-    if name == "hooks/SWA":  # it looks at each update for batch norms in eval mode
+    seen = without_later_keys(BEHAVIOUR[release][name]) | (CORRECTED.get(name, {}) if release == "0.1.0" else {})
+    if name in ("hooks/SWA", "hooks/TensorBoardLogger"):  # they listen to more: for eval modes, and to try a store
         seen = seen | {"/listing": mock.ANY}
     return seen | {key: pytest.approx(value, rel=1e-3, abs=1e-4) for key, value in seen.items() if type(value) is float}
 
@@ -78,8 +81,9 @@ def test_a_pickle_opens_and_behaves_as_it_did(release, name, way):
     assert behaviour(name.partition("/")[0], sample, "run") == as_in_the_release(release, name)
 
 
-def test_a_pickled_class_or_function_is_todays():
-    stored = pickle.loads((FIXTURES / "0.2.0" / "public-names.pickle").read_bytes())
+@pytest.mark.parametrize("release", RELEASES[1:])
+def test_a_pickled_class_or_function_is_todays(release):
+    stored = pickle.loads((FIXTURES / release / "public-names.pickle").read_bytes())
     assert stored.items() <= samples_0_2.public_names().items()
 
 
@@ -101,9 +105,10 @@ def test_a_pickle_opens_in_a_process_that_has_imported_nothing(name, release):
     assert result.stdout.decode().strip("\n") == repr(pickle.loads(data))
 
 
-def test_a_checkpoint_from_the_top_of_a_pass_resumes():
-    resumed = samples_0_2.own_loop("steps", "run", resume=FIXTURES / "0.2.0" / "top-of-a-pass.pt")
-    assert resumed == as_in_the_release("0.2.0", "top-of-a-pass")
+@pytest.mark.parametrize("release", RELEASES[1:])
+def test_a_checkpoint_from_the_top_of_a_pass_resumes(release):
+    resumed = samples_0_2.own_loop("steps", "run", resume=FIXTURES / release / "top-of-a-pass.pt")
+    assert resumed == as_in_the_release(release, "top-of-a-pass")
 
 
 @pytest.mark.parametrize("release", RELEASES)

@@ -15,6 +15,7 @@ from pathlib import Path
 import hosts
 import samples
 import samples_0_2
+import samples_0_3
 import torch
 
 import hooklib as hl
@@ -29,7 +30,7 @@ HOST_FILES = {
 def write_pickles(target):
     seen = {}
     with zipfile.ZipFile(target / "pickles.zip", "w", zipfile.ZIP_DEFLATED) as archive:
-        for build in [*samples.KINDS, *samples_0_2.KINDS]:
+        for build in [*samples.KINDS, *samples_0_2.KINDS, *samples_0_3.KINDS]:
             for name, sample in build().items():
                 key = f"{build.__name__}/{name}"
                 data = pickle.dumps(sample)

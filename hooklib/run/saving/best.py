@@ -77,6 +77,14 @@ class BestSaves:
         }
         self._show()
 
+    def standing(self) -> tuple[dict[str, Any], set[str]]:
+        """All that another rank needs to `adopt`."""
+        return self.state_dict(), self._needed
+
+    def adopt(self, standing: tuple[dict[str, Any], set[str]]) -> None:
+        state, self._needed = standing
+        self.load_state_dict(state)
+
     def _show(self) -> None:
         self._shown.clear()
         for tag, ranking in self._rankings.items():

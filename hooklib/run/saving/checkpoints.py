@@ -114,6 +114,7 @@ class Checkpoints:
         self._loop: LoopPart | None = None
         self._rows: dict[str | None, RowWeights] = {}  # by the tag of a pending save
         self._is_alone = False  # whether other ranks, and hooks, have no more say
+        self._has_saved_alone = False  # and the other ranks have yet to hear of it
         self._saved_at: object = None
         self._last: tuple[object, str] | None = None  # the moment and the name of the last without a tag
         self._progress_saved: object = self._progress()
@@ -200,10 +201,28 @@ class Checkpoints:
         self._is_alone = self._ranks.size > 1
         self._ranks = Ranks()
         if saver.go_on_alone():
+            self._has_saved_alone = self._is_alone
             self.finish_writing(wait=True)
             self.save_requested(marked=True)
             self.save_any_progress(marked=True)
             self.finish_writing(wait=True)
+
+    def rejoin(self) -> None:
+        """Before the run goes on, tell the other ranks what rank 0 has saved alone."""
+        pending = self._state.pending
+        marks = self.owes_an_ordinary_save, self._progress_saved, self._saved_at, self._last
+        news = self._ranks.on_first(lambda: self._has_saved_alone and (marks, self._best.standing(), pending.saves))
+        self._has_saved_alone = False
+        if not news or self._ranks.rank == 0:
+            return
+        marks, standing, still_wanted = news
+        self.owes_an_ordinary_save, self._progress_saved, self._saved_at, self._last = marks
+        self._best.adopt(standing)
+        for tag in [tag for tag in pending.saves if tag not in still_wanted]:
+            pending.pop_save(first=[tag])
+            self._rows.pop(tag, None)
+        self._unfinished = None
+        pending.set_writing(False)
 
     def try_the_last_save(self) -> None:
         """Raise now what the last save would raise, where that could no longer reach the user."""
