@@ -118,7 +118,7 @@ class RowSchedule:
         step = self._position.step
         epoch_is_due = whole_epoch and self._plan.validates_at("epoch", epoch) and self._validated != (epoch, step)
         is_final = self._course.is_in_the_last_epoch()
-        self._add(epoch_is_due or self._step_is_due() or (is_final and self._is_stale()), mid_epoch=False)
+        self._add(epoch_is_due or self._step_is_due() or (is_final and self._is_stale()), mid_epoch=not whole_epoch)
         self.after_stop()
 
     def after_stop(self) -> None:

@@ -187,8 +187,8 @@ class Trainer:
         is_built = "_stop_cleared" in vars(self)
         if is_built and name in _ARGUMENTS and value is not vars(self).get(name):
             raise AttributeError(
-                f"Setting trainer.{name} would have no effect. Build a new Trainer with it, "
-                "and to go on from here, resume from a checkpoint."
+                f"Setting trainer.{name} would have no effect. Build a new Trainer with it. "
+                "To go on with another optimizer or scheduler, call trainer.use(...)."
             )
         super().__setattr__(name, value)
 

@@ -342,3 +342,13 @@ def test_a_stream_that_had_run_out_is_not_read_again():
     with pytest.raises(ZeroDivisionError):
         fitted.fit(stream, (1 / zero for zero in [0]), max_epochs=1)  # it fails in validation
     assert (fitted.fit(stream, batches(), max_epochs=1)["step"], stream.passes) == ([4], 1)
+
+
+def test_a_row_at_a_limit_is_judged_as_in_the_longer_run():
+    def fit(*limits):
+        job = trainer(hl.scale_lr(0.5) | hl.when(hl.behind([{"val_loss": [0, 0, 0]}], min_runs=1, grace=0)))
+        for limit in limits:
+            job.fit(batches(), batches(1), max_steps=limit, validate_every=2, validate_unit="step")
+        return job.history.decisions
+
+    assert fit(2, 8) == fit(8) != []
