@@ -11,7 +11,7 @@ import logging
 import os
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -59,31 +59,35 @@ def in_trainer(hl: Any = hl) -> Round:
     return lambda: trainer.fit(BATCHES, max_epochs=next(epochs))
 
 
-def attached(hl: Any = hl) -> Round:
+def attached(hl: Any = hl, more: Sequence[Any] = ()) -> Round:
+    """Its run is closed between rounds, since a live one watches all optimizers, and would slow its rivals."""
     model, optimizer = fresh()
-    run = hl.attach(idle_hooks(), model=model, optimizer=optimizer)
-    return lambda: run.report(train_loss=one_epoch(model, optimizer))
+    hooks = [*idle_hooks(), *more]
+
+    def one_run() -> None:
+        with hl.attach(hooks, model=model, optimizer=optimizer) as run:
+            run.report(train_loss=one_epoch(model, optimizer))
+
+    return one_run
 
 
 def with_a_remote() -> Round:
-    """The same, with a hook on every update that has nothing to do."""
-    model, optimizer = fresh()
-    run = hl.attach([*idle_hooks(), hl.Remote("run")], model=model, optimizer=optimizer)
-    return lambda: run.report(train_loss=one_epoch(model, optimizer))
+    return attached(more=[hl.Remote("run")])
 
 
 def in_run_batches() -> Round:
     model, optimizer = fresh()
     hooks = [hook | hl.on(hl.OptimizerStepCompleted) for hook in idle_hooks()]
     run = hl.attach(hooks, model=model, optimizer=optimizer)
-    epochs = run.epochs(10**6)
+    run.close()
+    epochs = itertools.count(1)
 
     def one_more() -> None:
-        next(epochs)
-        for inputs, targets in run.batches(BATCHES):
-            optimizer.zero_grad()
-            run.loss(cross_entropy(model(inputs), targets)).backward()
-            optimizer.step()
+        for _ in run.epochs(next(epochs)):
+            for inputs, targets in run.batches(BATCHES):
+                optimizer.zero_grad()
+                run.loss(cross_entropy(model(inputs), targets)).backward()
+                optimizer.step()
 
     return one_more
 

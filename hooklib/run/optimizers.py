@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from hooklib.backend import param_groups
 from hooklib.backend.param_groups import Group
 from hooklib.backend.wrappers import bare_optimizer, bare_scheduler
 from hooklib.core import checks
+from hooklib.core.directive_fields import RateScale
 from hooklib.core.directives import ACTIONS, TrainingDirective
 from hooklib.core.errors import suggest, warn
 from hooklib.run.rates import Rates
@@ -94,11 +94,7 @@ class Optimizers:
 
     def groups(self) -> list[tuple[str, Group]]:
         """Every group with its id."""
-        return [
-            ("/".join(filter(None, [name, param_groups.group_id(group, index)])), group)
-            for name, rates in self.by_name.items()
-            for index, group in enumerate(rates.optimizer.param_groups)
-        ]
+        return [(key, rates.optimizer.param_groups[index]) for key, rates, index in self._places()]
 
     def select(self, wanted: str) -> list[Group]:
         groups = self.groups()
@@ -118,13 +114,16 @@ class Optimizers:
                 if _members(groups[index]) not in self._given_groups:
                     rates.drop_group(index)
 
-    def _places(self) -> list[tuple[Rates, int]]:
-        return [(rates, index) for rates in self for index in range(len(rates.optimizer.param_groups))]
+    def _places(self) -> Iterator[tuple[str, Rates, int]]:
+        """Each group's id, with its optimizer's rates and its index there."""
+        for name, rates in self.by_name.items():
+            for index, group in enumerate(rates.optimizer.param_groups):
+                own_id = param_groups.group_id(group, index)
+                yield f"{name}/{own_id}" if name else own_id, rates, index
 
-    def _rated(self) -> list[tuple[str, Rates, int]]:
-        """The id and the place of each group that has a rate."""
-        every = zip(self.groups(), self._places(), strict=True)
-        return [(key, rates, index) for (key, _), (rates, index) in every if rates.has_rates]
+    def _rated_ids(self) -> list[str]:
+        """Of the groups that have a rate."""
+        return [key for key, rates, _ in self._places() if rates.has_rates]
 
     def real(self) -> list[float]:
         return [lr for rates in self for lr in rates.real()]
@@ -137,7 +136,7 @@ class Optimizers:
             used += [*last, *rates.real()[len(last) :]]
         if len(used) < 2:
             return {"lr": used[0]} if used else {}
-        return {"lr": used[0]} | {f"lr/{key}": lr for (key, _, _), lr in zip(self._rated(), used, strict=True)}
+        return {"lr": used[0]} | {f"lr/{key}": lr for key, lr in zip(self._rated_ids(), used, strict=True)}
 
     def why_updates_are_unseen(self) -> str | None:
         if not self.by_name:
@@ -169,10 +168,7 @@ class Optimizers:
     def apply(self, directive: TrainingDirective, parts: Sequence[TrainingDirective]) -> list[str]:
         """Carry out the merged directive, all or nothing, and say what each of its parts did to the rates."""
         before = self.real()
-        groups = [group for _, group in self.groups()]
-        places = self._places()
-        rated = self._rated()
-        rated_ids = [key for key, _, _ in rated]
+        rated_ids = self._rated_ids()
         planned = self.check(directive)
         if directive.scheduler_state_updates:
             (scheduler,) = (rates.torch.scheduler for rates in self if rates.torch)
@@ -182,27 +178,33 @@ class Optimizers:
                 rates.replace(directive.schedule)
             if directive.restart_schedule and rates.scheduler:
                 rates.restart()
-        for (rates, index), group, values in zip(places, groups, planned, strict=True):
+        for (_, rates, index), values in zip(self._places(), planned, strict=False):
             for name, value in values.items():
                 if name == "lr":
                     rates.rebase(index, float(value))
                 else:
-                    param_groups.write(group, name, value)
+                    param_groups.write(rates.optimizer.param_groups[index], name, value)
         shared = _difference(rated_ids, before, self.real())
         effects = []
         for part in parts:
             before = self.real()
             for scale in part.lr_scales:
-                chosen = [rated[place] for place in param_groups.select(rated_ids, scale.group)]
-                for rates, places_in_it in itertools.groupby(chosen, key=lambda entry: entry[1]):
-                    if scale.group == "all" and self._awaits_its_turn(rates):
-                        continue
-                    rates.scale([index for _, _, index in places_in_it], scale.factor, scale.min_lr)
+                self._scale(scale, rated_ids)
             if part.lr_scales:
                 effects.append(_difference(rated_ids, before, self.real()) or f"lr stays at {before[0]:.4g}")
             else:
                 effects.append(shared if part.restart_schedule or part.schedule or part.parameter_group_updates else "")
         return effects
+
+    def _scale(self, scale: RateScale, rated_ids: list[str]) -> None:
+        chosen = set(param_groups.select(rated_ids, scale.group))
+        first = 0
+        for rates in (rates for rates in self if rates.has_rates):
+            count = len(rates.optimizer.param_groups)
+            indices = [index for index in range(count) if first + index in chosen]
+            first += count
+            if indices and not (scale.group == "all" and self._awaits_its_turn(rates)):
+                rates.scale(indices, scale.factor, scale.min_lr)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -244,14 +246,14 @@ class Optimizers:
             rates.load_state_dict(state[name], schedule, step if rates.per_step else epochs_done)
 
     def check(self, directive: TrainingDirective) -> list[dict[str, Any]]:
-        """Raise unless it can be carried out. Returns the new values for each group."""
-        groups = self.groups()
-        ids = [key for key, _ in groups]
-        planned = param_groups.plan([group for _, group in groups], ids, directive.parameter_group_updates)
-        rated_ids = [key for key, _, _ in self._rated()]
+        """Raise unless it can be carried out. Returns the new values for each group, if any has some."""
+        planned: list[dict[str, Any]] = []
+        if directive.parameter_group_updates:
+            ids, groups = map(list, zip(*self.groups(), strict=True))
+            planned = param_groups.plan(groups, ids, directive.parameter_group_updates)
         for scale in directive.lr_scales:
-            param_groups.select(rated_ids, scale.group)
-        for (rates, index), values in zip(self._places(), planned, strict=True):
+            param_groups.select(self._rated_ids(), scale.group)
+        for (_, rates, index), values in zip(self._places(), planned, strict=False):
             if "lr" in values:
                 rates.check_rebase(index)
         for rates in self:

@@ -440,19 +440,19 @@ class Rates:
 
     def _write(self, lrs: list[float]) -> None:
         """Groups that share a tensor go on sharing it, as long as they have one rate."""
-        changes = [(*pair, lr) for pair, lr in zip(self._pairs(), lrs, strict=False)]
-        if all(lr == rate.shown for _, rate, lr in changes):
+        if all(lr == rate.shown for rate, lr in zip(self._rates, lrs, strict=False)):
             return
+        groups = self.optimizer.param_groups
         first_lrs: dict[int, float] = {}
-        for group, rate, lr in changes:
+        for group, rate, lr in zip(groups, self._rates, lrs, strict=False):
             if hasattr(group["lr"], "clone") and first_lrs.setdefault(id(group["lr"]), lr) != lr:
                 group["lr"] = group["lr"].clone()
                 self._record(group, rate, rate.shown)
-        changes = [(group, rate, lr) for group, rate, lr in changes if lr != rate.shown]
-        for group, _, lr in changes:
-            write(group, "lr", lr)
-        for group, rate, lr in changes:
-            self._record(group, rate, lr)
+        changed = [index for index, (_, rate) in enumerate(self._pairs()) if lrs[index] != rate.shown]
+        for index in changed:
+            write(groups[index], "lr", lrs[index])
+        for index in changed:
+            self._record(groups[index], self._rates[index], lrs[index])
 
     def _record(self, group: Group, rate: _Rate, lr: float) -> None:
         if type(group["lr"]) is float and not self.is_written_by_the_loop:
