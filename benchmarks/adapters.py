@@ -1,7 +1,4 @@
-"""What each adapter adds to its host's own step on the job of overhead.py, with no hook that listens to batches.
-
-Only the time from a round's first loss to its last counts, so set-up is left out.
-"""
+"""What each adapter adds to its host's own step on the job of overhead.py, with no hook on batches."""
 
 from __future__ import annotations
 
@@ -11,42 +8,19 @@ import io
 import logging
 import os
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from overhead import BATCHES as ALL_BATCHES
-from overhead import fresh
+from overhead import BATCHES, STEPS, STOPWATCH, fresh
 from paired import ratios, show
+from torch.nn.functional import cross_entropy
 
 import hooklib as hl
 
 os.environ["KERAS_BACKEND"] = "torch"
-STEPS = 100
-BATCHES = ALL_BATCHES[:STEPS]
 INPUTS, TARGETS = map(torch.cat, zip(*BATCHES, strict=True))
-
-
-class Stopwatch:
-    def __init__(self) -> None:
-        self._times: list[float] = []
-        self._seconds = 0.0
-
-    def cross_entropy(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        self._times.append(time.process_time())
-        return torch.nn.functional.cross_entropy(outputs, targets)
-
-    def read(self) -> float:
-        if self._times:
-            self._seconds += self._times[-1] - self._times[-STEPS]
-            self._times = []
-        return self._seconds
-
-
-STOPWATCH = Stopwatch()
-cross_entropy = STOPWATCH.cross_entropy
 
 
 def hooks() -> list[Any]:
@@ -125,8 +99,12 @@ def in_keras(with_hooks: bool) -> None:
 
     from hooklib.adapters.keras import HooksCallback
 
+    def loss(targets: torch.Tensor, outputs: torch.Tensor) -> torch.Tensor:
+        STOPWATCH.step()
+        return cross_entropy(outputs, targets.long())
+
     net = keras.Sequential([keras.Input((64,)), keras.layers.Dense(32, "relu"), keras.layers.Dense(10)])
-    net.compile("sgd", lambda targets, outputs: cross_entropy(outputs, targets.long()))
+    net.compile("sgd", loss)
     net.fit(INPUTS, TARGETS, 32, verbose=0, callbacks=[HooksCallback(hooks())] * with_hooks)
 
 
@@ -135,12 +113,9 @@ def in_skorch(with_hooks: bool) -> None:
 
     from hooklib.adapters.skorch import HooksCallback
 
-    class Loss(torch.nn.Module):
-        forward = staticmethod(cross_entropy)
-
     options = {"max_epochs": 1, "batch_size": 32, "train_split": None, "verbose": 0}
     callbacks = [HooksCallback(hooks())] * with_hooks
-    skorch.NeuralNet(fresh()[0], Loss, callbacks=callbacks, **options).fit(INPUTS, TARGETS)
+    skorch.NeuralNet(fresh()[0], torch.nn.CrossEntropyLoss, callbacks=callbacks, **options).fit(INPUTS, TARGETS)
 
 
 BATCHES_AS_DATA = torch.utils.data.DataLoader(BATCHES, batch_size=None)

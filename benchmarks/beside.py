@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 import torch
-from overhead import STEPS, attached, by_hand, in_trainer
+from overhead import STEPS, STOPWATCH, attached, by_hand, in_trainer
 from paired import ratios, show
 
 import hooklib
@@ -42,8 +42,8 @@ def main() -> None:
         for name, package in {"today": hooklib, arguments.commit: earlier}.items():
             rivals[f"Trainer, {name}"] = in_trainer(package)
             rivals[f"attach, {name}"] = attached(package)
-        results = ratios(rivals, arguments.rounds)
-    show("CPU time, as a multiple of the hand-written loop's", results, STEPS, "step")
+        results = ratios(rivals, arguments.rounds, STOPWATCH.read)
+    show("CPU time, as a multiple of the hand-written loop's", results, STEPS - 1, "step")
 
 
 if __name__ == "__main__":

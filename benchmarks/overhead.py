@@ -11,20 +11,30 @@ import logging
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from paired import ratios, show
+from paired import Stopwatch, ratios, show
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 import hooklib as hl
 
-STEPS, HOOKS = 500, 10
+STEPS, HOOKS = 100, 10
+LONG_ROUND = 50  # epochs
+STOPWATCH = Stopwatch(STEPS)
+
+
+class Timed(nn.Linear):
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        STOPWATCH.step()
+        return super().forward(inputs)
+
+
 BATCHES = [(torch.randn(32, 64), torch.randint(10, (32,))) for _ in range(STEPS)]
 # One model for all, so that no rival is luckier than another in where its weights lie in memory.
-MODEL = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+MODEL = nn.Sequential(Timed(64, 32), nn.ReLU(), nn.Linear(32, 10))
 Round = Callable[[], object]
 
 
@@ -59,10 +69,10 @@ def in_trainer(hl: Any = hl) -> Round:
     return lambda: trainer.fit(BATCHES, max_epochs=next(epochs))
 
 
-def attached(hl: Any = hl, more: Sequence[Any] = ()) -> Round:
+def attached(hl: Any = hl) -> Round:
     """Its run is closed between rounds, since a live one watches all optimizers, and would slow its rivals."""
     model, optimizer = fresh()
-    hooks = [*idle_hooks(), *more]
+    hooks = idle_hooks()
 
     def one_run() -> None:
         with hl.attach(hooks, model=model, optimizer=optimizer) as run:
@@ -71,8 +81,19 @@ def attached(hl: Any = hl, more: Sequence[Any] = ()) -> Round:
     return one_run
 
 
-def with_a_remote() -> Round:
-    return attached(more=[hl.Remote("run")])
+def idle_remote() -> None:
+    """Its rounds last a second or more, and count whole, so that its looks and its thread's writing are in them."""
+
+    def train(*hooks: Any) -> None:
+        model, optimizer = fresh()
+        with hl.attach(hooks, model=model, optimizer=optimizer) as run:
+            for _ in range(LONG_ROUND):
+                loss = one_epoch(model, optimizer)
+            run.report(train_loss=loss)
+        STOPWATCH.read()
+
+    results = ratios({"attach": train, "attach with an idle Remote": lambda: train(hl.Remote("run"))}, 30)
+    show("An idle Remote", results, LONG_ROUND * STEPS, "step")
 
 
 def in_run_batches() -> Round:
@@ -162,14 +183,13 @@ def in_lightning() -> Round:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=150)
+    parser.add_argument("--rounds", type=int, default=300)
     parser.add_argument("--no-peers", action="store_true")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     rivals = {"hand-written loop, no hooks": by_hand, "the same again (noise)": by_hand}
     rivals |= {"hooklib Trainer": in_trainer, "hooklib attach, epoch hooks": attached}
-    rivals |= {"the same with an idle Remote": with_a_remote}
     rivals |= {"hooklib run.batches and run.loss": in_run_batches}
     if not arguments.no_peers:
         rivals |= {
@@ -179,8 +199,9 @@ def main() -> None:
             "Lightning": in_lightning,
         }
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        results = ratios({name: build() for name, build in rivals.items()}, arguments.rounds)
-    show("CPU time, as a multiple of the hand-written loop's", results, STEPS, "step")
+        results = ratios({name: build() for name, build in rivals.items()}, arguments.rounds, STOPWATCH.read)
+        show("CPU time, as a multiple of the hand-written loop's", results, STEPS - 1, "step")
+        idle_remote()
 
 
 if __name__ == "__main__":

@@ -8,6 +8,24 @@ import time
 from collections.abc import Callable, Mapping
 
 
+class Stopwatch:
+    """A clock that runs only from the first to the last of a round's `steps`, so that set-up is left out."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._times: list[float] = []
+        self._seconds = 0.0
+
+    def step(self) -> None:
+        self._times.append(time.process_time())
+
+    def read(self) -> float:
+        if self._times:
+            self._seconds += self._times[-1] - self._times[-self._steps]
+            self._times = []
+        return self._seconds
+
+
 def ratios(
     rivals: Mapping[str, Callable[[], object]], rounds: int, clock: Callable[[], float] = time.process_time
 ) -> dict[str, tuple[float, float]]:

@@ -19,40 +19,45 @@ class Strangers:
     """Counts the steps that other optimizers make on the parameters of the run's own, since the last of those."""
 
     def __init__(self, own: list[Any]) -> None:
-        self._own = own
-        self._own_ids = set(map(id, own))
-        self._has_worked = False  # whether one of the run's own has, in this epoch
-        self._steps = 0
-        self._name = ""
-        self._overlaps: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self._tally = _Tally(own)
         self.stop: Callable[[], Any] = lambda: None
         if own:
-            count = weakref.WeakMethod(self._count)
-            handle = sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(
-                lambda optimizer, *_: (count() or id)(optimizer)
-            )
+            handle = sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(self._tally.count)
             self.stop = weakref.finalize(self, handle.remove)
 
     def start_epoch(self) -> None:
-        self._has_worked = False
-        self._steps = 0
+        self._tally.has_worked = False
+        self._tally.steps = 0
 
     def check(self, mid_epoch: bool) -> None:
-        if self._steps >= _LONG_TURN or (self._steps and not mid_epoch and not self._has_worked):
-            self._steps = 0
+        tally = self._tally
+        if tally.steps >= _LONG_TURN or (tally.steps and not mid_epoch and not tally.has_worked):
+            tally.steps = 0
             raise RefusedError(
-                f"Another optimizer, a {self._name}, now updates the parameters of the run's own, so its rates and "
+                f"Another optimizer, a {tally.name}, now updates the parameters of the run's own, so its rates and "
                 "checkpoints would be wrong. End the loop, call run.use(optimizer), and go on in a second loop. "
                 "If the two take turns, give both to attach, in a dict."
             )
 
-    def _count(self, optimizer: Any) -> None:
+
+class _Tally:
+    """torch holds it, so it holds nothing of the run but weakly."""
+
+    def __init__(self, own: list[Any]) -> None:
+        self.has_worked = False  # whether one of the run's own has, in this epoch
+        self.steps = 0
+        self.name = ""
+        self._own = weakref.WeakSet(own)
+        self._own_ids = set(map(id, own))
+        self._overlaps: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+    def count(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if id(optimizer) in self._own_ids:
-            self._has_worked = True
-            self._steps = 0
+            self.has_worked = True
+            self.steps = 0
         elif not sys.modules["torch"].compiler.is_compiling():
             if optimizer not in self._overlaps:
-                self._overlaps[optimizer] = not set(optimized(optimizer)).isdisjoint(optimized(self._own))
+                self._overlaps[optimizer] = not set(optimized(optimizer)).isdisjoint(optimized(list(self._own)))
             if self._overlaps[optimizer]:
-                self._steps += 1
-                self._name = type(optimizer).__name__
+                self.steps += 1
+                self.name = type(optimizer).__name__
