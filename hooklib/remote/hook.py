@@ -38,19 +38,22 @@ class _NowAndThen(Gate):
 
     def __init__(self) -> None:
         super().__init__()
-        self._seconds = -math.inf  # when it last opened
-        self._shut = range(0)  # the steps
+        self._shut_until = 0.0  # on one rank, by the clock
+        self._shut = range(0)  # on several, the steps
+        self._seconds = -math.inf  # when it last opened there
+
+    def sleeps_at(self, step: int) -> bool:
+        return time.monotonic() < self._shut_until or step in self._shut
 
     def may_open(self, event: TrainingEvent) -> bool:
         return event.step not in self._shut
 
     def opens(self, event: Any) -> bool:
-        if event.identity.world_size == 1:
-            is_due = time.monotonic() > self._seconds + _PERIOD
-            self._seconds = time.monotonic() if is_due else self._seconds
-            return is_due
-        if event.step in self._shut:
+        if self.sleeps_at(event.step):
             return False
+        if event.identity.world_size == 1:
+            self._shut_until = time.monotonic() + _PERIOD
+            return True
         seconds = event.access.clock()  # which is the same on all ranks
         stride = len(self._shut) + 1
         fitting = stride * _PERIOD / max(seconds - self._seconds, 1e-9)
@@ -59,10 +62,11 @@ class _NowAndThen(Gate):
         return True
 
 
+_last = priority(math.inf)  # so that a command is checked against what all other hooks have decided
 _now_and_then = Transformer(Stage("now_and_then", (), {}, lambda handler: [handler.behind(_NowAndThen())]))
 
 
-class Remote(TrainerHook, priority={MetricsReported: math.inf}):
+class Remote(TrainerHook):
     """Lets `send` and the `hooklib` command watch and steer the run, through files in a folder.
 
     Args:
@@ -76,7 +80,6 @@ class Remote(TrainerHook, priority={MetricsReported: math.inf}):
     >>> run.close()
     """
 
-    trigger = (MetricsReported,)
     _desk: Desk | None = None  # on rank 0, while the run lasts
     _next_look = 0.0
     _taken_at = -2  # the step
@@ -85,18 +88,23 @@ class Remote(TrainerHook, priority={MetricsReported: math.inf}):
         self.folder = checks.local_path("Remote's folder", folder)
         self.parameters = {"folder": str(folder)}
 
-    def __call__(self, event: TrainingEvent, /) -> list[TrainingDirective] | None:
+    @_last
+    @on(MetricsReported, optional=True)
+    def _at_a_row(self, event: MetricsReported) -> list[TrainingDirective] | None:
+        return self._serve(event)
+
+    def _serve(self, event: TrainingEvent) -> list[TrainingDirective] | None:
         if self._desk is None:
             return None
         self._desk.standing = _standing(event, self._desk.standing)
         return self._look(self._desk, event) if time.monotonic() >= self._next_look else None
 
-    @priority(math.inf)  # so that it can check a command against what all others have decided
+    @_last
     @_now_and_then
     @on(OptimizerStepCompleted, optional=True)
     def _after_an_update(self, event: OptimizerStepCompleted) -> list[TrainingDirective] | None:
         is_too_soon = event.step == self._taken_at + 1  # the journal would count the two in one entry
-        return None if is_too_soon else self(event)
+        return None if is_too_soon else self._serve(event)
 
     @on(ModelReady)
     def _open(self, event: ModelReady) -> None:

@@ -113,9 +113,11 @@ class Updates:
                 rates.advance()
         if applied and self._optimizers.counter is self._first:
             self._position.stepped()
-            if self._wants[OptimizerStepCompleted]:
-                is_first = self._first is self._optimizers.first
-                self._sender.send(OptimizerStepCompleted, None if is_first else self._access())
+            for handler in self._wants[OptimizerStepCompleted]:
+                if not (handler.gates and handler.gates[-1].sleeps_at(self._position.step)):
+                    is_first = self._first is self._optimizers.first
+                    self._sender.send(OptimizerStepCompleted, None if is_first else self._access())
+                    break
         if self._replicas:
             self._replicas.follow_freezing()
 

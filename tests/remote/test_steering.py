@@ -224,6 +224,8 @@ def test_a_sender_hears_of_a_run_that_ends_while_it_waits():
 
 
 def test_it_is_an_ordinary_hook():
+    with hl.attach([hl.Remote("idle")], optimizer=(optimizer := sgd(Slope()))):
+        optimizer.step()  # and no row, which draws no warning
     remote = hl.Remote("run")
     hl.replay([remote], {"loss": [1.0]})
     assert not Path("run").exists()

@@ -144,6 +144,10 @@ class Gate:
         """False if the counters alone keep the gate shut, which they then do on every rank."""
         return True
 
+    def sleeps_at(self, step: int) -> bool:
+        """True if it knows, without an event, that it is shut after this update. Then none need be built."""
+        return False
+
     def in_place_of_epochs(self, needs: Sequence[Any]) -> str | None:
         """If it counts epochs for a hook with these triggers: what to write in a run that has none."""
         return None
