@@ -1,11 +1,14 @@
-"""A run's side of its folder. A thread does the writing, so that a slow step delays no status and no answer."""
+"""A run's side of its folder.
+
+What happens after the hook's call, such as a line in the journal, is written by a timer, so that a slow step delays no
+status and no answer. No thread runs otherwise, since each of its turns slows a quick loop.
+"""
 
 from __future__ import annotations
 
 import logging
 import os
 import threading
-import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +23,7 @@ from hooklib.remote.status import Standing, StatusWriter
 from hooklib.run.history.history import History
 from hooklib.run.history.journal import Decision, dump_decision
 
-_PAUSE = 0.25  # seconds between two rounds of the thread
+_DELAY = 0.25  # seconds
 _WAIT_FOR_THE_LOCK = 1.0  # seconds, since a sender holds it for a moment
 _OPEN: weakref.WeakValueDictionary[tuple[Path, int], Desk] = weakref.WeakValueDictionary()  # by folder and thread
 
@@ -43,6 +46,7 @@ class Desk:
         self._history = history
         self._taken: _Taken | None = None
         self._writing = threading.Lock()
+        self._has_a_timer = False
         self._process = os.getpid()
         key = folder.resolve(), threading.get_ident()
         if earlier := _OPEN.get(key):
@@ -56,11 +60,10 @@ class Desk:
         self._status.write(standing)
         self.is_open = True
         _OPEN[key] = self
-        threading.Thread(target=_serve, args=[weakref.ref(self)], name="hooklib-remote", daemon=True).start()
 
     def take(self) -> Letter | None:
-        """One at a time."""
-        self._answer()
+        """One at a time. This also brings the status up to date."""
+        self.write()
         return self.mailbox.take() if self.is_open and self._taken is None else None
 
     def refuse(self, letter: Letter, why: str) -> None:
@@ -70,9 +73,17 @@ class Desk:
     def await_the_journal(self, letter: Letter, directive: TrainingDirective, step: int) -> None:
         """The sender is answered once the run has carried it out."""
         self._taken = _Taken(letter, directive, step, len(self._history.decisions))
+        self.write_soon()
+
+    def write_soon(self) -> None:
+        if not self._has_a_timer:
+            self._has_a_timer = True
+            timer = threading.Timer(_DELAY, self._write_late)
+            timer.daemon = True
+            timer.start()
 
     def write(self) -> None:
-        """Nothing here may end the run. What fails is tried again in the next round."""
+        """Nothing here may end the run. What fails is tried again the next time."""
         with self._writing, suppress(OSError, ValueError):
             if not self.is_open:
                 return
@@ -91,6 +102,12 @@ class Desk:
             if self._taken:
                 self.mailbox.answer(self._taken.letter, refusal="It has ended before it could carry the command out.")
             self._lock.release()
+
+    def _write_late(self) -> None:
+        self._has_a_timer = False
+        self.write()
+        if self._taken and self.is_open:
+            self.write_soon()
 
     def _take_the_folder(self) -> None:
         self._lock = filelock.FileLock(self.mailbox.lock_file, _WAIT_FOR_THE_LOCK, thread_local=False)
@@ -114,11 +131,3 @@ class Desk:
         new = [decision for decision in decisions[taken.earlier :] if decision.directive == taken.directive]
         counted = [decision for decision in decisions if decision.hook == "Remote" and decision.last_step == taken.step]
         return next(reversed(counted + new), None)
-
-
-def _serve(reference: weakref.ref[Desk]) -> None:
-    """Held weakly, so that a run which is dropped lets go of its folder."""
-    while (desk := reference()) and desk.is_open:
-        desk.write()
-        del desk
-        time.sleep(_PAUSE)

@@ -91,7 +91,10 @@ class Remote(TrainerHook):
     @_last
     @on(MetricsReported, optional=True)
     def _at_a_row(self, event: MetricsReported) -> list[TrainingDirective] | None:
-        return self._serve(event)
+        directives = self._serve(event)
+        if self._desk:
+            self._desk.write_soon()
+        return directives
 
     def _serve(self, event: TrainingEvent) -> list[TrainingDirective] | None:
         if self._desk is None:
@@ -149,7 +152,7 @@ class Remote(TrainerHook):
 
 def _standing(event: TrainingEvent, earlier: Standing) -> Standing:
     rates = event.access.real_rates() if event.access.real_rates else []
-    return evolve(earlier, epoch=event.epoch, step=event.step, lr=rates[0] if rates else None, rows=len(event.history))
+    return evolve(earlier, epoch=event.epoch, step=event.step, lr=rates[0] if rates else None)
 
 
 def _check(directive: TrainingDirective, event: TrainingEvent) -> None:

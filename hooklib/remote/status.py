@@ -23,13 +23,12 @@ class Standing:
     epoch: int = 0
     step: int = 0
     lr: float | None = None
-    rows: int = 0  # how many of the history's are complete
     ended: str | None = None  # the reason, if the run has said so
     checkpoint_dir: str | None = None
 
 
 class StatusWriter:
-    """It writes each row once."""
+    """It writes each row once, but for the last. Hooks may still edit that, so it goes into the status."""
 
     def __init__(self, folder: Path, history: History) -> None:
         self._folder = folder
@@ -40,12 +39,15 @@ class StatusWriter:
     def write(self, standing: Standing) -> None:
         history = self._history
         decisions = history.decisions[-_DECISIONS:]
-        news = standing, decisions, history.stop_reason
+        settled = max(len(history.rows) - 1, 0)
+        last = [dict(row) for row in history.rows[settled : settled + 1]]
+        news = standing, decisions, history.stop_reason, settled, last
         if news == self._written:
             return
-        self._write_rows(standing.rows)
+        self._write_rows(settled)
+        status = {"version": _VERSION, "standing": asdict(standing), "rows": settled, "last": last}
         journal = {"decisions": list(map(dump_decision, decisions)), "stop_reason": history.stop_reason}
-        put(self._folder / _STATUS, json.dumps({"version": _VERSION, "standing": asdict(standing)} | journal))
+        put(self._folder / _STATUS, json.dumps(status | journal))
         self._written = news
 
     def _write_rows(self, count: int) -> None:
@@ -69,8 +71,9 @@ def read(folder: Path) -> tuple[Standing, History] | None:
         status: dict[str, Any] = json.loads((folder / _STATUS).read_bytes())
         if status["version"] != _VERSION:
             raise ValueError("it is of a newer hooklib")
-        *lines, _unfinished = (folder / _ROWS).read_bytes().split(b"\n")
+        lines = (folder / _ROWS).read_bytes().splitlines()[: status["rows"]]
+        rows = [*map(json.loads, lines), *status["last"]]
         decisions = list(map(load_decision, status["decisions"]))
-        return Standing(**status["standing"]), History(list(map(json.loads, lines)), decisions, status["stop_reason"])
+        return Standing(**status["standing"]), History(rows, decisions, status["stop_reason"])
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"The status in {folder} cannot be read ({error}). Give a checkpoint or a log.") from error
