@@ -88,9 +88,9 @@ def attach_engine(
         scaler=scaler,
         writes_lr=writes_itself,
     )
-    if earlier := vars(trainer).get("_hooklib"):
+    if earlier := getattr(trainer, "_hooklib", None):
         earlier.detach()
-    vars(trainer)["_hooklib"] = _Link(bridge, trainer, evaluator, clear_stop)
+    trainer._hooklib = _Link(bridge, trainer, evaluator, clear_stop)
     return bridge.run
 
 
@@ -151,7 +151,9 @@ class _Link:
         starting.insert(0, starting.pop())  # ahead of an evaluation before training
         self._evaluator = evaluator
         self._late: list[Any] = []
-        vars(trainer).update(state_dict=self._state_dict, load_state_dict=self._load_state_dict, run=self._run)
+        trainer.state_dict = self._state_dict
+        trainer.load_state_dict = self._load_state_dict
+        trainer.run = self._run
 
     def detach(self) -> None:
         for handle in [*self._handles, *self._late]:
@@ -300,7 +302,7 @@ class _Link:
 
 
 def _handlers_of(engine: Any) -> dict[Any, list[Any]]:
-    handlers: dict[Any, list[Any]] = vars(engine)["_event_handlers"]
+    handlers: dict[Any, list[Any]] = engine._event_handlers
     return handlers
 
 
