@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from overhead import BATCHES, STEPS, STOPWATCH, fresh
+from overhead import BATCHES, STOPWATCH, TIMED_STEPS, fresh
 from paired import ratios, show
 from torch.nn.functional import cross_entropy
 
@@ -145,7 +145,7 @@ def main() -> None:
         ):
             rivals = {"alone": lambda host=host: host(False), "with the adapter": lambda host=host: host(True)}
             results = ratios(rivals, options.rounds, clock=STOPWATCH.read)
-        show(name, results, STEPS - 1, "step")
+        show(name, results, TIMED_STEPS, "step")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 import torch
-from overhead import STEPS, STOPWATCH, attached, by_hand, in_trainer
+from overhead import STOPWATCH, TIMED_STEPS, attached, by_hand, in_trainer
 from paired import ratios, show
 
 import hooklib
@@ -43,7 +43,7 @@ def main() -> None:
             rivals[f"Trainer, {name}"] = in_trainer(package)
             rivals[f"attach, {name}"] = attached(package)
         results = ratios(rivals, arguments.rounds, STOPWATCH.read)
-    show("CPU time, as a multiple of the hand-written loop's", results, STEPS - 1, "step")
+    show("CPU time, as a multiple of the hand-written loop's", results, TIMED_STEPS, "step")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,8 @@ import hooklib as hl
 
 STEPS, HOOKS = 100, 10
 LONG_ROUND = 50  # epochs
-STOPWATCH = Stopwatch(STEPS)
+TIMED_STEPS = 95  # the first steps of a run have its one-time checks
+STOPWATCH = Stopwatch(TIMED_STEPS)
 
 
 class Timed(nn.Linear):
@@ -200,7 +201,7 @@ def main() -> None:
         }
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         results = ratios({name: build() for name, build in rivals.items()}, arguments.rounds, STOPWATCH.read)
-        show("CPU time, as a multiple of the hand-written loop's", results, STEPS - 1, "step")
+        show("CPU time, as a multiple of the hand-written loop's", results, TIMED_STEPS, "step")
         idle_remote()
 
 

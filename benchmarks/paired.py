@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 
 
 class Stopwatch:
-    """A clock that runs only from the first to the last of a round's `steps`, so that set-up is left out."""
+    """A clock that runs only during the last `steps` whole steps of a round, so that set-up is left out."""
 
     def __init__(self, steps: int) -> None:
         self._steps = steps
@@ -21,7 +21,7 @@ class Stopwatch:
 
     def read(self) -> float:
         if self._times:
-            self._seconds += self._times[-1] - self._times[-self._steps]
+            self._seconds += self._times[-1] - self._times[-1 - self._steps]
             self._times = []
         return self._seconds
 

@@ -136,7 +136,7 @@ class Course:
         for item in items:
             yield item
             is_due = position.step >= next_pause or pending.needs_pause or history.stop_reason or signals.needs_polling
-            if not (is_due or time.monotonic() >= autosave.not_before) or gradients_wait():
+            if not (is_due or (autosave.is_on and time.monotonic() >= autosave.not_before)) or gradients_wait():
                 continue
             if not run.is_running:
                 return

@@ -62,7 +62,6 @@ class Updates:
 
         `overflowed` is what a scaler has found, as a bool or a tensor.
         """
-        wants = self._wants
         if self._optimizers.counter is self._first:
             self._position.attempts += 1
         self.dropped_non_finite = False
@@ -70,14 +69,7 @@ class Updates:
             self._frozen.quick_check()
         if self._mode_watch.suspicion:
             self._mode_watch.check()
-        if (
-            guard
-            or self._clip_norm is not None
-            or self._pending.concern_update
-            or wants[GradientsUnscaled]
-            or wants[GradientsClipped]
-            or wants[OptimizerStepStarting]
-        ):
+        if guard or self._clip_norm is not None or self._pending.concern_update or self._wants.before_updates:
             parameters = self._parameters()
             self._clip(parameters)
             if not self._may_step(parameters, guard, overflowed):

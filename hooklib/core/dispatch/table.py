@@ -29,7 +29,7 @@ class Routes(dict[type | Role, Route]):
         """Route these from now on. They are not gone through until a route is needed."""
         self._given = handlers
         self.clear()
-        for name in ("handlers", "row_measures", "measured_names"):
+        for name in ("handlers", "row_measures", "measured_names", "before_updates"):
             vars(self).pop(name, None)
 
     def __missing__(self, kind: type | Role) -> Route:
@@ -51,6 +51,11 @@ class Routes(dict[type | Role, Route]):
     @cached_property
     def measured_names(self) -> tuple[str, ...]:
         return tuple(name for handler in self.handlers for name in handler.routing.measures)
+
+    @cached_property
+    def before_updates(self) -> bool:
+        """Whether any hook listens between the backward pass and the optimizer's step."""
+        return bool(self[e.GradientsUnscaled] or self[e.GradientsClipped] or self[e.OptimizerStepStarting])
 
     def listing(self) -> dict[str, Route]:
         """What runs at each moment of training, for people to read."""

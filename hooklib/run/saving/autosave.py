@@ -22,6 +22,7 @@ class Autosave:
     """It is due once `interval` seconds of training have passed without a checkpoint to resume from."""
 
     def __init__(self, interval: float | None, clock: Callable[[], float], ranks: Ranks) -> None:
+        self.is_on = interval is not None
         self._interval = math.inf if interval is None else interval
         self._clock = clock
         self._ranks = ranks
