@@ -83,7 +83,7 @@ def attached(hl: Any = hl) -> Round:
 
 
 def idle_remote() -> None:
-    """Its rounds last a second or more, and count whole, so that its looks and its thread's writing are in them."""
+    """Its rounds last a second or more, and count whole, so that its looks and its writing are in them."""
 
     def train(*hooks: Any) -> None:
         model, optimizer = fresh()
@@ -93,7 +93,7 @@ def idle_remote() -> None:
             run.report(train_loss=loss)
         STOPWATCH.read()
 
-    results = ratios({"attach": train, "attach with an idle Remote": lambda: train(hl.Remote("run"))}, 30)
+    results = ratios({"attach": train, "attach with an idle Remote": lambda: train(hl.Remote("run"))}, 100)
     show("An idle Remote", results, LONG_ROUND * STEPS, "step")
 
 
