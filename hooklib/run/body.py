@@ -44,11 +44,12 @@ class Body:
         self.weight: Any = None  # and what it counts for
         self.was_left = False  # whether a `break` or an exception has left the pass
         self.reports_to_repeat = 0  # which the saved run had made, in the part of the body that runs again
-        self.reports_in_mid_epoch = False  # whether it has been seen to, between two updates of a plain epoch
+        self.reports_in_mid_epoch = False  # whether it has been seen to, between two passes of a plain epoch
         self.counts_batches = not set(events.emits).intersection(STEP_EVENTS)  # under `run.steps`, or else `emit` does
         self.passes_are_steps = False  # in a loop by steps that has no optimizer to count them
         self.mean = LossMean()
         self._pass_has_updated = False  # the last one
+        self._waited_at_the_report = False  # whether gradients did, at the last
         self._run = run
         self._wants = run.wants
         self._events = events
@@ -102,6 +103,16 @@ class Body:
             loss, weight = _mean_of(losses) if losses else (None, self.weight)
             self._run.sender.send(BatchCompleted, loss=loss, weight=weight)
 
+    def end_epoch(self) -> None:
+        if self.section is Section.TOP and self.is_reported and not self._waited_at_the_report:
+            self.reports_in_mid_epoch |= self.gradients.may_wait()  # so a backward pass has followed it
+        self.enter(Section.OUTSIDE)
+        self.reports_to_repeat = 0
+
+    def is_inside_an_update(self) -> bool:
+        """Whether a loop with passes has yet to make the update that it has begun."""
+        return not self.has_updated if self.section is _PASS else self.section is _BETWEEN and self.gradients_wait()
+
     def has_trained(self) -> bool:
         """Whether the pass in hand has got as far as a loss or an update."""
         return self.has_updated or bool(self.losses)
@@ -126,6 +137,7 @@ class Body:
     def count_report(self) -> None:
         self.reports += 1
         self.is_reported = True
+        self._waited_at_the_report = self.gradients.may_wait()
 
     def add_loss(self, loss: Any, weight: Any) -> Any:
         """Returns the loss as hooks have left it."""

@@ -47,7 +47,7 @@ class OwnLoop:
         self._place = Place(run, self.body, self._events, self._signals)
         self._listener = StepListener(run, self.body, self._place, self._events, self._signals)
         self._reports = Reports(run, self.body, self._place)
-        self.way_out = WayOut(run, self._place, self._signals)
+        self.way_out = WayOut(run, self.body, self._place, self._signals)
         self._kind: Kind | None = None  # of the loop that the user is in, or has left
         self._course: Course | None = None
         self._was_resumed = False
@@ -123,6 +123,11 @@ class OwnLoop:
         if body.section is Section.PASS and body.losses and not body.has_updated and self.way_out.has_raised:
             warn(
                 f"The run is not exact: batch {run.position.batch} was cut off before its update, and is not repeated. "
+                "For the exact run, resume from a checkpoint."
+            )
+        if self.way_out.has_acted_early:
+            warn(
+                "The run may not be exact: the break brought a rollback or a snapshot forward, ahead of its update. "
                 "For the exact run, resume from a checkpoint."
             )
         run.sender.forget_unfinished()
@@ -215,7 +220,8 @@ class OwnLoop:
             run.busy_with.add("loop")
             self._hold_signals(has_passes=kind != "epochs")
             if self._kind:  # an earlier loop was left
-                self._wrap_up(goes_on=True)
+                with self._place.as_it_was_left():
+                    self._wrap_up(goes_on=True)
             self._kind = kind
             self._course = course
             self._listener.looks_after = True
@@ -227,7 +233,7 @@ class OwnLoop:
             course.interrupt(signalled)
         except GeneratorExit:
             if run.is_running and self._course is course:
-                self.way_out.after_a_break(self.close, self.body.is_reported)
+                self.way_out.after_a_break(self.close)
             raise
         except BaseException as error:
             self._signals.restore()

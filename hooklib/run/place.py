@@ -167,8 +167,7 @@ class Place:
 
     def end_epoch(self) -> None:
         self._reports_per_epoch = self._body.reports
-        self._body.enter(Section.OUTSIDE)
-        self._body.reports_to_repeat = 0
+        self._body.end_epoch()
         self._resume_from = None
 
     def may_be_inside_an_epoch(self) -> bool:
@@ -186,11 +185,13 @@ class Place:
 
     @contextmanager
     def as_it_was_left(self) -> Iterator[None]:
+        """A context with the run's own streams. What hooks draw in it is part of the run."""
         now = landmark.take(self._run)
         landmark.go_back_to(self._run, self._as_left or now)
         try:
             yield
         finally:
+            self._as_left = self._as_left and landmark.take(self._run)
             landmark.go_back_to(self._run, now)
 
     # In checkpoints

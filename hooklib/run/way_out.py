@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from hooklib.backend.wrappers import is_module
 from hooklib.core.errors import CheckpointError, HooklibWarning, warn
 from hooklib.core.events import RunCompleted
+from hooklib.run.body import Body, Section
 from hooklib.run.course import Course
 from hooklib.run.lifecycle import Lifecycle
 from hooklib.run.place import Place
@@ -24,11 +25,13 @@ __tracebackhide__ = True
 class WayOut:
     """Inside `with run:` it sees every exception. Without that, one in the loop's body looks like a `break`."""
 
-    def __init__(self, run: Lifecycle, place: Place, signals: Signals) -> None:
+    def __init__(self, run: Lifecycle, body: Body, place: Place, signals: Signals) -> None:
         self.in_with = False
         self.has_failed = False  # whether an error of the run's own is on its way through the loop's body
         self.has_raised = False  # whether `with run:` has seen an exception
+        self.has_acted_early = False  # on a rollback or a snapshot, for which the unbroken run would have waited
         self._run = run
+        self._body = body
         self._place = place
         self._signals = signals
         self._course = Course(run, signals)
@@ -53,7 +56,7 @@ class WayOut:
         last, self._last_weights = self._last_weights, None
         if last and to_the_last_weights and self._versions == _versions(self._run.model):
             self._run.access.weights.restore(last, "the last weights")
-        self.has_failed = self.has_raised = self._has_tried_the_last_save = False
+        self.has_failed = self.has_raised = self.has_acted_early = self._has_tried_the_last_save = False
         self._signals.forget()
 
     def close(self, wrap_up: Callable[[], None] | None, check: Callable[[], None], may_go_on: bool = False) -> None:
@@ -73,6 +76,7 @@ class WayOut:
         with self._course.to_the_end(left_early), self._place.as_it_was_left() if wrap_up else nullcontext():
             if wrap_up:
                 wrap_up()
+                self._note_what_comes_early()
             self.end_if_signalled()
             for rates in run.optimizers:
                 rates.refresh()  # what the loop wrote after its last update may call for a warning
@@ -126,13 +130,14 @@ class WayOut:
             return
         self._has_tried_the_last_save = True
         self._place.is_in_doubt = self._place.may_be_inside_an_epoch()
-        self.end_if_signalled()
+        if self._body.section is not Section.PASS or self._run.ranks.size > 1:  # or else it waits for the pass's end
+            self.end_if_signalled()
         self._place.is_in_doubt = False
         self.has_failed = True
         self._run.checkpoints.try_the_last_save()
         self.has_failed = False
 
-    def after_a_break(self, close: Callable[[], None], follows_a_report: bool) -> None:
+    def after_a_break(self, close: Callable[[], None]) -> None:
         """The loop's generator is being closed. In a stopped run that is taken for `if run.stopped: break`."""
         self._place.leave()
         if self.in_with:  # its end follows, and knows why
@@ -141,6 +146,7 @@ class WayOut:
         number = self._signals.received
         try:
             if self._run.stopped and not number:
+                follows_a_report = self._body.is_reported and not self._run.sender.unfinished
                 self._place.is_in_doubt = not follows_a_report or self._place.may_be_inside_an_epoch()
                 close()
             else:
@@ -179,6 +185,7 @@ class WayOut:
         if self.has_failed and not signal_number:
             run.finish("failed")
             return
+        self._note_what_comes_early()
         try:
             run.checkpoints.save_alone()
         finally:
@@ -186,6 +193,12 @@ class WayOut:
                 self._keep_the_last_weights()
             run.finish("interrupted", left_early=not signal_number)
             self._versions = _versions(run.model)
+
+    def _note_what_comes_early(self) -> None:
+        """The run never leaves weights that a hook has rejected. A resume then goes back to before that."""
+        run = self._run
+        if (run.pending.rollback or run.pending.snapshots) and self._body.is_inside_an_update() and not run.stopped:
+            self.has_acted_early = self._place.is_in_doubt = True
 
     def _keep_the_last_weights(self) -> None:
         self._last_weights = self._copy_if_at_stake()

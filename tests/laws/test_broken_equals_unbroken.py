@@ -35,9 +35,13 @@ def test_check_resume_agrees():
     assert causes.count(None) >= 4
 
 
-@pytest.mark.parametrize("seed", [1741, 2414, 3779])
+@pytest.mark.parametrize("seed", [1040, 1741, 1760, 2009, 2414, 3779, 3976, 4200, 4311, 4367])
 def test_the_rare_ways_out_of_the_long_trial(seed):
     assert compare(seed).verdict == "exact"
+
+
+def test_going_on_after_a_rollback_that_a_break_brought_forward_is_told():
+    assert compare(4064).listed == "going on after a break that brought a rollback forward"
 
 
 def test_the_jobs_draw_from_every_built_in_hook():
