@@ -7,7 +7,9 @@ import csv
 import io
 import itertools
 import os
+import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from hooklib.backend.stores import Url, location
@@ -117,6 +119,7 @@ class TensorBoardLogger(Reporter):
 
     _writer: Any = None
     _mirror: Mirror | None = None
+    _last_file = ""  # which a mirror may no longer hold
     _last: int
 
     def __init__(self, log_dir: str | os.PathLike[str]) -> None:
@@ -129,14 +132,24 @@ class TensorBoardLogger(Reporter):
     def _reach_the_store(self, event: ModelReady) -> None:
         if isinstance(self.log_dir, Url) and self._should_write(event):
             self.log_dir.try_a_write()
+            self._last_file = _last_event_file(self.log_dir)
 
     def _open(self) -> None:
         if isinstance(self.log_dir, Url):
             self._mirror = self._mirror or Mirror(self.log_dir)
         if self._writer is None:
-            writers = require("torch.utils.tensorboard", "tensorboard", "TensorBoardLogger")
-            folder = self._mirror.folder if self._mirror else self.log_dir
+            self._start_a_file(self._mirror.folder if self._mirror else Path(self.log_dir))
+
+    def _start_a_file(self, folder: Path) -> None:
+        """TensorBoard reads files by name. Within one second, a process's 10th comes before its 9th."""
+        writers = require("torch.utils.tensorboard", "tensorboard", "TensorBoardLogger")
+        earlier = max(self._last_file, _last_event_file(folder))
+        self._writer = writers.SummaryWriter(str(folder), purge_step=self._last + 1)
+        if _last_event_file(folder) <= earlier:
+            self._writer.close()
+            time.sleep(1)
             self._writer = writers.SummaryWriter(str(folder), purge_step=self._last + 1)
+        self._last_file = _last_event_file(folder)
 
     def _report(self, row: dict[str, Any], event: TrainingEvent) -> None:
         self._open()
@@ -170,6 +183,11 @@ class TensorBoardLogger(Reporter):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_writer": None, "_mirror": None}
+
+
+def _last_event_file(folder: Path | Url) -> str:
+    names = [file.name for file in folder.iterdir()] if folder.is_dir() else []
+    return max((name for name in names if name.startswith("events.out.tfevents.")), default="")
 
 
 class _LogTo(Reporter):

@@ -1,10 +1,14 @@
 import csv
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import s3
 from kit import at_batch, batches, trainer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.summary.writer import event_file_writer
 
 import hooklib as hl
 
@@ -30,6 +34,22 @@ def test_loggers_take_metrics_that_appear_late_and_names_stay_text():
         ]
     assert scalars("tb", "loss") == [(1, 1), (2, 0.5), (3, 0.25)]
     assert calls[2] == (3, {"epoch": 3, "loss": 0.25})
+
+
+@pytest.mark.parametrize("in_a_store", [False, True])
+def test_a_resume_in_the_same_second_is_read_last(in_a_store, request, monkeypatch):
+    folder = f"{request.getfixturevalue('bucket')}/tb" if in_a_store else "tb"
+    seconds = [time.time()]
+    clock = SimpleNamespace(time=lambda: sum(seconds), sleep=seconds.append)
+    monkeypatch.setattr(event_file_writer, "time", clock)
+    monkeypatch.setattr("hooklib.reporting.loggers.time", clock)
+    monkeypatch.setattr(event_file_writer, "_global_uid", event_file_writer.AtomicCounter(9))
+    for epochs in (2, 4):
+        job = trainer(hl.TensorBoardLogger(folder), checkpoint_dir="run")
+        job.fit(batches(2), batches(1), max_epochs=epochs, resume=True)
+    if in_a_store:
+        s3.store().get(folder, "tb", recursive=True)
+    assert [step for step, _ in scalars("tb", "val_loss")] == [2, 4, 6, 8]
 
 
 def test_a_resume_neither_repeats_nor_loses_a_row():
