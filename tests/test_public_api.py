@@ -136,7 +136,7 @@ def back_doors(source):
                     yield path
         elif isinstance(node, ast.Attribute) and re.match(r"_[a-zA-Z]", node.attr):
             owner = ast.unparse(node.value)
-            on_torch = owner.startswith(("torch", "nn.", "grad", "parameter", "trainer", "engine"))
+            on_torch = owner.startswith(("torch", "nn.", "grad", "parameter", "trainer"))
             if node.attr in INHERITED or not (owner in ("self", "super()") or on_torch):
                 yield f"{owner}.{node.attr}"
 

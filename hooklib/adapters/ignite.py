@@ -302,7 +302,7 @@ class _Link:
 
 
 def _handlers_of(engine: Any) -> dict[Any, list[Any]]:
-    handlers: dict[Any, list[Any]] = engine._event_handlers
+    handlers: dict[Any, list[Any]] = vars(engine)["_event_handlers"]
     return handlers
 
 

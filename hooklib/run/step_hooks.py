@@ -100,10 +100,7 @@ class StepHooks:
             return None
         if (len(args) > 1 or kwargs) and (changed := with_closure(args, kwargs, self._preparing)):
             return changed
-        if self._scaler is None and "found_inf" not in optimizer.__dict__:
-            self._applied = self._updates.prepare()  # as below, without the call
-        else:
-            self._prepare(optimizer)
+        self._prepare(optimizer)
         return None
 
     def _after(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
