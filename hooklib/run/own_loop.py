@@ -78,7 +78,8 @@ class OwnLoop:
             run.begin()
             if run.has_folder:
                 run.check_can_save()
-            run.run_pending()
+            if not self.body.is_inside_an_update():
+                run.run_pending()
         except BaseException as error:
             run.finish(error=error)
             raise
@@ -123,11 +124,6 @@ class OwnLoop:
         if body.section is Section.PASS and body.losses and not body.has_updated and self.way_out.has_raised:
             warn(
                 f"The run is not exact: batch {run.position.batch} was cut off before its update, and is not repeated. "
-                "For the exact run, resume from a checkpoint."
-            )
-        if self.way_out.has_acted_early:
-            warn(
-                "The run may not be exact: the break brought a rollback or a snapshot forward, ahead of its update. "
                 "For the exact run, resume from a checkpoint."
             )
         run.sender.forget_unfinished()

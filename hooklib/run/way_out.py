@@ -29,7 +29,6 @@ class WayOut:
         self.in_with = False
         self.has_failed = False  # whether an error of the run's own is on its way through the loop's body
         self.has_raised = False  # whether `with run:` has seen an exception
-        self.has_acted_early = False  # on a rollback or a snapshot, for which the unbroken run would have waited
         self._run = run
         self._body = body
         self._place = place
@@ -37,6 +36,7 @@ class WayOut:
         self._course = Course(run, signals)
         self._has_tried_the_last_save = False
         self._last_weights: WeightsCopy | None = None
+        self._undo: Callable[[], None] | None = None  # a rollback or a snapshot that came ahead of its update
         self._at_the_break: WeightsCopy | None = None  # inside `with run:`, where the best are restored only later
         self._versions: list[int] = []  # of the parameters, once the best have taken their place
 
@@ -54,9 +54,13 @@ class WayOut:
     def come_back(self, to_the_last_weights: bool) -> None:
         """The run goes on. Weights that the user has put in the model since it ended stay there."""
         last, self._last_weights = self._last_weights, None
-        if last and to_the_last_weights and self._versions == _versions(self._run.model):
-            self._run.access.weights.restore(last, "the last weights")
-        self.has_failed = self.has_raised = self.has_acted_early = self._has_tried_the_last_save = False
+        undo, self._undo = self._undo, None
+        if to_the_last_weights and self._versions == _versions(self._run.model):
+            if last:
+                self._run.access.weights.restore(last, "the last weights")
+            if undo:
+                undo()
+        self.has_failed = self.has_raised = self._has_tried_the_last_save = False
         self._signals.forget()
 
     def close(self, wrap_up: Callable[[], None] | None, check: Callable[[], None], may_go_on: bool = False) -> None:
@@ -195,10 +199,11 @@ class WayOut:
             self._versions = _versions(run.model)
 
     def _note_what_comes_early(self) -> None:
-        """The run never leaves weights that a hook has rejected. A resume then goes back to before that."""
+        """The run never leaves weights that a hook has rejected. A resume, or going on, goes back to before that."""
         run = self._run
         if (run.pending.rollback or run.pending.snapshots) and self._body.is_inside_an_update() and not run.stopped:
-            self.has_acted_early = self._place.is_in_doubt = True
+            self._place.is_in_doubt = True
+            self._undo = run.rollbacks.way_back()
 
     def _keep_the_last_weights(self) -> None:
         self._last_weights = self._copy_if_at_stake()

@@ -31,7 +31,6 @@ BREAKS_AT = ("top", "end", "top of a pass", "end of a pass", "in a plain loop")
 LISTED = {
     "an error cut off": "fit again after an error inside a pass",
     "Persistent workers": "persistent workers",
-    "brought a rollback or a snapshot forward": "going on after a break that brought a rollback forward",
     "The run has stopped": "a stop at a limit that is raised later",
 }
 

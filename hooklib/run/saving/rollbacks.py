@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hooklib.backend import trees
 from hooklib.backend.wrappers import is_module, optimized
+from hooklib.core.directives import TrainingDirective
 from hooklib.core.events import RunResumed
 from hooklib.core.hooks.state import StateTree, state_of
 from hooklib.run.optimizers import Optimizers
@@ -63,6 +64,26 @@ class Rollbacks:
                 self._copies.pop(tag, None)  # first, so that there are never two
                 self._copies[tag] = self._copy()
             self._state.record_snapshot(tag)
+
+    def way_back(self) -> Callable[[], None]:
+        """A function that undoes what `carry_out` is about to do, and leaves it pending again."""
+        pending = self._state.pending
+        asked = TrainingDirective(rollback_tags=pending.rollback, snapshot_tags=tuple(pending.snapshots))
+        copies = dict(self._copies)
+        steps = dict(self._state.snapshot_steps)
+        present = self._copy() if pending.rollback and is_module(self._model) else None
+        gradients = {parameter: parameter.grad for parameter in optimized(self._optimizers)}
+
+        def undo() -> None:
+            if present:
+                self._put_back(present)
+                for parameter, gradient in gradients.items():
+                    parameter.grad = gradient
+            self._copies = copies
+            self._state.load_snapshot_steps(steps)
+            pending.take("", asked)
+
+        return undo
 
     def state_dict(self) -> list[list[Any]]:
         return [[tag, self._state.snapshot_steps[tag], self._stored(tag)] for tag in self._copies]
