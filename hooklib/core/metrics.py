@@ -105,7 +105,7 @@ class RunningSum:
     count: int = 0
 
     def add(self, value: Any) -> None:
-        if hasattr(value, "detach"):
+        if type(value) is not float and hasattr(value, "detach"):
             value = value.full_tensor() if hasattr(value, "full_tensor") else value.detach()
             value = value.float() if value.is_mps else value.double()
         self.total = self.total + value

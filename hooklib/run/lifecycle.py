@@ -540,7 +540,7 @@ class Lifecycle:
             if not rates.per_step and not pending.skip_scheduler:
                 rates.advance()
         self.optimizers.review_counter()
-        pending.pop_skip_scheduler()
+        pending.scheduler_step_done()
         pending.epoch_done()
         self.position.leave_epoch()
         self.sender.close_scope("epoch")

@@ -88,6 +88,7 @@ class Rates:
         self._unanswered: list[Mapping[str, Any]] = []  # a resumed run's groups, until a hook sets a rate
         self._options = list(map(options_of, optimizer.param_groups))  # as the script built them
         self._other_options: list[str] = []  # than a resumed run's
+        self.is_untouched = False  # by a cut, a new base, a restart or a pure schedule
         self._needs_a_look = False  # whether an update needs more than a quick check at the groups
         self._start_from_earlier_runs()
 
@@ -117,7 +118,7 @@ class Rates:
                 index += 1  # noqa: SIM113 (this is the hot path)
             else:
                 return
-            if self.has_own_scheduler and self._take_in_uncut_rates():
+            if self.has_own_scheduler and self.is_untouched and self._take_in_uncut_rates():
                 return
         self.refresh()
         if not self._needs_a_look:
@@ -341,17 +342,17 @@ class Rates:
             self.torch.check_restart_holds()
 
     def _take_in_uncut_rates(self) -> bool:
-        """A quick `refresh` after a scheduler's step. It returns false, unless all rates are numbers without a cut."""
+        """A quick `refresh` after a scheduler's step. It returns false, unless each is a number in a known group."""
         real = []
-        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+        for index, group in enumerate(self.optimizer.param_groups):
+            rate = self._rates[index]
             lr = group["lr"]
-            if type(lr) is not float or group is not rate.group or rate.factor != 1 or rate.stretch != 1:
+            if type(lr) is not float or group is not rate.group:
                 return False
-            real.append(lr)
-        for rate, lr in zip(self._rates, real, strict=True):
             if lr is not rate.seen:
                 rate.scheduled = rate.seen = rate.shown = lr
                 rate.written = True
+            real.append(lr)
         self._real = real
         if self.torch:
             self.torch.check_restart_holds()
@@ -437,6 +438,8 @@ class Rates:
         shows_uncut = self.is_written_by_the_loop and self.sees_updates and not self._cuts_applied
         self._write([rate.scheduled for rate in self._rates] if shows_uncut else self._real)
         self._needs_a_look = self._restarted or any(rate.shown != rate.real for rate in self._rates)
+        is_ours = self._needs_a_look or self.pure is not None
+        self.is_untouched = not is_ours and all(rate.factor == rate.stretch == 1 for rate in self._rates)
 
     def _write(self, lrs: list[float]) -> None:
         """Groups that share a tensor go on sharing it, as long as they have one rate."""

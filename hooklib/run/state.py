@@ -197,10 +197,8 @@ class Pending:
         self.end_epoch = False
         self._sum_up()
 
-    def pop_skip_scheduler(self) -> bool:
-        skip = self.skip_scheduler
+    def scheduler_step_done(self) -> None:
         self.skip_scheduler = False
-        return skip
 
     def pop_save(self, first: Collection[str | None] = ()) -> tuple[str | None, BestSave | None]:
         tag = min(self.saves, key=lambda tag: tag not in first)

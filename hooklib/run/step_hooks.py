@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import traceback
@@ -63,13 +64,11 @@ class StepHooks:
         self._start_turn = optimizers.start_turn if optimizers.take_turns else None
         self._listener = listener
         self._joint = joint
-        self._frame: FrameType | None = None  # of the step in hand
         self._applied = False
         self._blocked = False
         optimizer = rates.optimizer
-        # A subclass that calls super().step() fires the hooks twice. The root class has a `step` too.
-        self._may_nest = len([cls for cls in type(optimizer).__mro__ if "step" in vars(cls)]) > 2
-        self._handles = (optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after))
+        hooks = _OutermostOnly(self) if _may_nest(optimizer) else self
+        self._handles = (optimizer.register_step_pre_hook(hooks.before), optimizer.register_step_post_hook(hooks.after))
 
     def block(self, blocked: bool) -> None:
         """While it is blocked, a step does nothing."""
@@ -80,15 +79,10 @@ class StepHooks:
             handle.remove()
         self._rates.undo_cuts(applied=False)
 
-    def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        if self._may_nest:
-            frame = sys._getframe(1)
-            if self._frame is not None and _is_inside(frame, self._frame):
-                return None
-            self._frame = frame
+    def before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         if self._blocked:
             optimizer.zero_grad()
-            return with_closure(args, kwargs, lambda closure: lambda: (closure(), optimizer.zero_grad())[0])
+            return with_closure(args, kwargs, functools.partial(_without_gradients, optimizer))
         if self._position.phase is _BETWEEN or self._owners.lost:
             self._ensure_epoch()
         if self._listener and self._listener.looks_before:
@@ -98,16 +92,13 @@ class StepHooks:
         if self._joint:
             self._joint.before(optimizer, _has_closure(args, kwargs))
             return None
-        if (len(args) > 1 or kwargs) and (changed := with_closure(args, kwargs, self._preparing)):
+        has_arguments = kwargs or (len(args) > 1 and args[1] is not None)  # Accelerate passes None for the closure
+        if has_arguments and (changed := with_closure(args, kwargs, self._preparing)):
             return changed
         self._prepare(optimizer)
         return None
 
-    def _after(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._may_nest:
-            if sys._getframe(1) is not self._frame:
-                return
-            self._frame = None
+    def after(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._blocked:
             return
         if self._joint is None:
@@ -119,7 +110,7 @@ class StepHooks:
 
     def _prepare(self, optimizer: Any) -> None:
         """A scaler shows in the run's `scaler`, or in what it has left on a fused optimizer."""
-        if self._scaler is None and "found_inf" not in optimizer.__dict__:
+        if self._scaler is None and not hasattr(optimizer, "found_inf"):
             self._applied = self._updates.prepare()
             return
         from hooklib.backend import scalers
@@ -133,7 +124,8 @@ class StepHooks:
     def _preparing(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         """With a closure, the gradients exist only once the optimizer has called it."""
         self._applied = False
-        self._rates.apply_cuts()  # some optimizers read the rate before they call the closure
+        if not self._rates.is_untouched:
+            self._rates.apply_cuts()  # some optimizers read the rate before they call the closure
         is_first_call = True
 
         def wrapped() -> Any:
@@ -149,6 +141,40 @@ class StepHooks:
 
 def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return any(map(callable, [*args[1:], kwargs.get("closure")]))
+
+
+def _without_gradients(optimizer: Any, closure: Callable[[], Any]) -> Callable[[], Any]:
+    def wrapped() -> Any:
+        loss = closure()
+        optimizer.zero_grad()
+        return loss
+
+    return wrapped
+
+
+def _may_nest(optimizer: Any) -> bool:
+    """Whether its `step` may call that of a base class. The root class has a `step` too."""
+    return len([cls for cls in type(optimizer).__mro__ if "step" in vars(cls)]) > 2
+
+
+class _OutermostOnly:
+    """A subclass that calls super().step() fires the hooks twice."""
+
+    def __init__(self, hooks: StepHooks) -> None:
+        self._hooks = hooks
+        self._frame: FrameType | None = None  # of the step in hand
+
+    def before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        frame = sys._getframe(1)
+        if self._frame is not None and _is_inside(frame, self._frame):
+            return None
+        self._frame = frame
+        return self._hooks.before(optimizer, args, kwargs)
+
+    def after(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if sys._getframe(1) is self._frame:
+            self._frame = None
+            self._hooks.after(optimizer, args, kwargs)
 
 
 def _is_inside(frame: FrameType | None, outer: FrameType) -> bool:

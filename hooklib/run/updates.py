@@ -44,6 +44,7 @@ class Updates:
         self.optimizers = [rates.optimizer for rates in members]
         self._optimizers = optimizers
         self._first = members[0]
+        self._rates = _JointRates(members) if len(members) > 1 else members[0]
         self.dropped_non_finite = False  # whether a hook skipped the last update, and its gradients were not finite
         self._sender = sender
         self._wants = sender.wants
@@ -74,8 +75,7 @@ class Updates:
             self._clip(parameters)
             if not self._may_step(parameters, guard, overflowed):
                 return False
-        for rates in self.members:
-            rates.apply_cuts()
+        self._rates.apply_cuts()
         return True
 
     def go_on(self, interrupted_at: type, guard: bool) -> bool:
@@ -87,8 +87,7 @@ class Updates:
             self._sender.send(GradientsClipped)
         if not self._may_step(parameters, guard, overflowed=False):
             return False
-        for rates in self.members:
-            rates.apply_cuts()
+        self._rates.apply_cuts()
         return True
 
     def announce(self) -> None:
@@ -98,11 +97,12 @@ class Updates:
             self._replicas.follow_freezing()
 
     def complete(self, applied: bool) -> None:
-        held = self._first.per_step and self._pending.pop_skip_scheduler()
-        for rates in self.members:
-            rates.undo_cuts(applied)
-            if rates.per_step and applied and not held:
-                rates.advance()
+        self._rates.undo_cuts(applied)
+        if self._first.per_step:
+            if self._pending.skip_scheduler:
+                self._pending.scheduler_step_done()
+            elif applied:
+                self._rates.advance()
         if applied and self._optimizers.counter is self._first:
             self._position.stepped()
             for handler in self._wants[OptimizerStepCompleted]:
@@ -176,3 +176,22 @@ class Updates:
         if not self._model_order:
             self._model_order = {parameter: index for index, parameter in enumerate(self._model.parameters())}
         return sorted(dict.fromkeys(parameters), key=lambda parameter: self._model_order.get(parameter, -1))
+
+
+class _JointRates:
+    """Those of several optimizers that make one update."""
+
+    def __init__(self, members: list[Rates]) -> None:
+        self._members = members
+
+    def apply_cuts(self) -> None:
+        for rates in self._members:
+            rates.apply_cuts()
+
+    def undo_cuts(self, applied: bool) -> None:
+        for rates in self._members:
+            rates.undo_cuts(applied)
+
+    def advance(self) -> None:
+        for rates in self._members:
+            rates.advance()

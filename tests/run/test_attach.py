@@ -128,6 +128,19 @@ def test_under_a_scaler_hooks_see_true_gradients_and_an_overflow_moves_nothing(f
     assert (norms[-2:], run.history["step"], model.w.item()) == ([10, 10], [2], pytest.approx(-2.5))
 
 
+def test_a_fused_optimizer_behind_a_wrapper_is_unscaled_once():
+    class Forwarding:
+        def __getattr__(self, name):
+            return getattr(optimizer, name)
+
+    model, scaler = Slope().float(), torch.GradScaler("cpu", init_scale=4)
+    optimizer = sgd(model, 1.0, fused=True)
+    hl.attach([], optimizer=Forwarding())
+    scaler.scale(model(torch.tensor([1.0]))).backward()
+    scaler.step(optimizer)
+    assert model.w.item() == -1
+
+
 def test_a_scale_that_has_sunk_to_zero_cannot_ruin_the_weights():
     model, scaler = Slope().float(), torch.GradScaler("cpu")
     hl.attach([], optimizer=(optimizer := sgd(model, 1.0)), scaler=scaler)
@@ -153,6 +166,25 @@ def test_with_a_closure_events_come_after_the_backward_pass():
 
     optimizer.step(closure)
     assert (norms, model.w.item()) == ([6], pytest.approx(3))
+
+
+@pytest.mark.parametrize("schedule", [(1, 1, 0.5), (1, 0, 0.5)])
+def test_a_cut_under_a_scheduler_reaches_an_optimizer_that_reads_its_rate_before_the_closure(schedule):
+    model = Slope()
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=1.0, max_iter=1)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: schedule[step % 3])
+    cut = hl.scale_lr(0.25) | hl.on(hl.OptimizerStepCompleted) | hl.once()
+    run = hl.attach([cut], optimizer=optimizer, scheduler=scheduler)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := model(torch.ones(1))).backward()
+        return loss.detach()
+
+    for _ in run.steps(3):
+        optimizer.step(closure)
+        scheduler.step()
+    assert model.w.item() == -(1 + 0.25 * sum(schedule[1:]))
 
 
 def test_a_subclass_that_calls_super_counts_once_also_after_an_error():

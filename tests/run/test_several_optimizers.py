@@ -59,6 +59,22 @@ def test_in_your_own_loop_a_list_equals_one_optimizer(fused, order, overflowing)
     assert train(split=True) == train(split=False)
 
 
+def test_a_cut_reaches_all_of_a_list_whose_schedulers_the_loop_steps():
+    model = torch.nn.ModuleList([Slope(), Slope()])
+    optimizers = [sgd(part, 1.0) for part in model]
+    schedulers = [ExponentialLR(optimizer, 0.5) for optimizer in optimizers]
+    cut = hl.scale_lr(0.25) | hl.on(hl.OptimizerStepCompleted) | hl.once()
+    run = hl.attach([cut], model=model, optimizer=optimizers, scheduler=schedulers)
+    start = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+    for _ in run.steps(3):
+        for parameter in model.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        for one in optimizers + schedulers:
+            one.step()
+    moved = start - torch.nn.utils.parameters_to_vector(model.parameters())
+    assert moved.tolist() == [1 + 0.5 * 0.25 + 0.25 * 0.25] * 2
+
+
 def test_each_event_comes_once_with_the_first_optimizer_and_groups_go_by_index():
     model = mlp()
     optimizers = [sgd(model[0]), sgd(model[4])]
