@@ -148,14 +148,11 @@ class Bridge:
         return self._run.pending.end_epoch
 
     @property
-    def wants_losses(self) -> bool:
-        """Whether any hook listens to `complete_batch`."""
-        return bool(self._run.wants[BatchCompleted])
-
-    @property
     def has_work(self) -> bool:
-        """Whether there is a stop or an epoch's end to obey, or anything to `settle`. A quick step may ask first."""
+        """Whether this batch's end concerns the run. If not, `complete_batch` and `settle` may be left out."""
         run = self._run
+        if run.wants[BatchCompleted]:
+            return True
         return run.pending.needs_pause or run.history.stop_reason is not None or run.replicas is not None
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -25,6 +26,9 @@ from hooklib.run.run import Run
 __all__ = ["attach_engine"]
 _Events = require("ignite.engine", "pytorch-ignite", "hooklib.adapters.ignite").Events
 _handlers = require("ignite.handlers", "pytorch-ignite", "hooklib.adapters.ignite")
+
+# Ignite has no public list of them. A look through `vars` would slow down every later use of the engine.
+_handlers_of = operator.attrgetter("_event_handlers")
 
 STATE_KEY = "hooklib"
 HOST = Host(
@@ -180,16 +184,15 @@ class _Link:
         self.bridge.start_epoch(state.epoch)
         self._steer()
 
-    def _end_batch(self, trainer: Any) -> None:
-        bridge = self.bridge
+    def _end_batch(self) -> None:
         if self._ran_twice:
             self._check_it_ran_once()
-        output = trainer.state.output
+        output = self._trainer.state.output
         loss = output if type(output) is float else _loss_in(output)
         if loss is not None:
             self._losses.add(loss)
-        bridge.complete_batch(loss)
-        if bridge.has_work:
+        if self.bridge.has_work:
+            self.bridge.complete_batch(loss)
             self._steer(may_save=self._is_mid_epoch())
 
     def _end_validation(self, evaluator: Any) -> None:
@@ -299,11 +302,6 @@ class _Link:
         scores = [abs(float(value)) for value in metrics if isinstance(value, float) or getattr(value, "ndim", 1) == 0]
         is_validated = abs(float(handler.score_function(self._trainer))) in scores
         return self.bridge.checkpointing() if is_validated else nullcontext()
-
-
-def _handlers_of(engine: Any) -> dict[Any, list[Any]]:
-    handlers: dict[Any, list[Any]] = vars(engine)["_event_handlers"]
-    return handlers
 
 
 def _loss_in(output: Any) -> Any:

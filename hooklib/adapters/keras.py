@@ -148,15 +148,18 @@ class HooksCallback(HasRun, _keras.callbacks.Callback):  # type: ignore[name-def
             self._bridge.block_steps()  # Keras looks at its flag only after a batch
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._bridge.count_batch()
-        self._bridge.start_updates()
+        bridge = self._bridge
+        bridge.count_batch()
+        bridge.start_updates()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        bridge = self._bridge
         before = self._iterations
         self._iterations = int(self.model.optimizer.iterations)
-        self._bridge.complete_updates(self._iterations - before)
-        self._bridge.complete_batch(None)  # Keras gives only the epoch's running mean
-        self.model.stop_training |= self._bridge.should_stop
+        bridge.complete_updates(self._iterations - before)
+        if bridge.has_work:
+            bridge.complete_batch(None)  # Keras gives only the epoch's running mean
+            self.model.stop_training |= bridge.should_stop
 
     def on_test_begin(self, logs: Any = None) -> None:
         if self._latest:
@@ -207,7 +210,7 @@ def _rate_of(optimizer: Any) -> Rate:
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)  # inside the one that scales the loss
     is_scheduled = isinstance(optimizer.get_config().get("learning_rate"), dict)
     setter = None if is_scheduled else lambda lr: setattr(optimizer, "learning_rate", lr)
-    return Rate(lambda: _keras.ops.convert_to_numpy(optimizer.learning_rate), setter)
+    return Rate(lambda: optimizer.learning_rate, setter)
 
 
 def _renamed(state: Any, names: Mapping[str, str]) -> Any:

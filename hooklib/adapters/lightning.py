@@ -127,7 +127,8 @@ class HooksCallback(HasRun, _Callback):
         self._steer(trainer)
 
     def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
-        bridge = self._bridge
+        bridge = self._latest
+        assert bridge
         if bridge.is_starting:  # Lightning does not announce the epoch that it resumes in
             bridge.start_epoch(trainer.current_epoch + 1)
         if trainer.strategy.optimizers != self._optimizers:
@@ -136,16 +137,17 @@ class HooksCallback(HasRun, _Callback):
         bridge.count_batch()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
-        bridge = self._bridge
-        if bridge.wants_losses:
-            loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-            batches = trainer.accumulate_grad_batches  # by which Lightning has divided it
-            bridge.complete_batch(loss if loss is None or batches == 1 else loss * batches)
+        bridge = self._latest
+        assert bridge
         attempts, self._attempts = self._attempts, bridge.attempted_updates
-        if bridge.has_work:
-            self._steer(trainer)
-            if attempts != self._attempts and not trainer.is_last_batch:
-                bridge.settle()
+        if not bridge.has_work:
+            return
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        batches = trainer.accumulate_grad_batches  # by which Lightning has divided it
+        bridge.complete_batch(loss if loss is None or batches == 1 else loss * batches)
+        self._steer(trainer)
+        if attempts != self._attempts and not trainer.is_last_batch:
+            bridge.settle()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._latest and self._bridge.is_training:  # so not a sanity check

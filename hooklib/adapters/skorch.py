@@ -95,14 +95,16 @@ class HooksCallback(HasRun, _skorch.callbacks.Callback):  # type: ignore[name-de
             self._bridge.block_steps()
 
     def on_batch_begin(self, net: Any, training: bool = False, **_: Any) -> None:
+        assert self._latest
         if training:
-            self._bridge.count_batch()
+            self._latest.count_batch()
         else:
-            self._bridge.open_validation()
+            self._latest.open_validation()
 
     def on_batch_end(self, net: Any, training: bool = False, loss: Any = None, **_: Any) -> None:
-        bridge = self._bridge
-        if not training or not (bridge.wants_losses or bridge.has_work) or not bridge.in_epoch:
+        bridge = self._latest
+        assert bridge
+        if not training or not bridge.has_work or not bridge.in_epoch:
             return
         bridge.complete_batch(loss.detach(), weight=net.history[-1]["batches"][-1].get("train_batch_size"))
         bridge.settle()

@@ -203,11 +203,11 @@ class _Link:
         self._patches.undo()
 
     def end_update(self) -> None:
-        if self._losses:
-            self._bridge.complete_batch(sum(self._losses))
-            self._losses = []
         if self._bridge.has_work:
+            if self._losses:
+                self._bridge.complete_batch(sum(loss.detach() for loss in self._losses))
             self._steer()
+        self._losses.clear()
 
     def add_row(self, names_complete: bool = True) -> None:
         self._bridge.add_row(bool(round(self._trainer.state.epoch or 0, 6) % 1), names_complete)
@@ -228,7 +228,7 @@ class _Link:
 
     def finish(self) -> None:
         state = self._trainer.state
-        self._log_measured()
+        self._log_measured(self._bridge.take_measured())
         if self._saver.is_wanted:
             self._saver.save_the_end(self._bridge)
         if self._trainer.args.metric_for_best_model is None and (best := self._bridge.best_checkpoint):
@@ -237,7 +237,7 @@ class _Link:
     def _training_step(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._bridge.count_batch()
         loss = method(*args, **kwargs)
-        self._losses.append(loss.detach().clone())
+        self._losses.append(loss.clone() if self._bridge.has_work else loss)  # a CUDA graph would overwrite it
         return loss
 
     def _between_updates(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -247,8 +247,10 @@ class _Link:
         method(*args, **kwargs)
         if self.is_ending_the_epoch:
             self._end_epoch()
-        self._log_measured()
-        self._write_our_saves()
+        if measured := self._bridge.take_measured():
+            self._log_measured(measured)
+        if self._saver.is_wanted:
+            self._write_our_saves()
 
     def _evaluate(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         bridge = self._bridge
@@ -261,10 +263,11 @@ class _Link:
             bridge.leave_validation()
         if bridge.add_baseline(values):
             bridge.settle()
-            self._write_our_saves()
+            if self._saver.is_wanted:
+                self._write_our_saves()
         elif bridge.close_validation(values, self._trainer.state.global_step):
             self.add_row()
-        return metrics | self._log_measured()
+        return metrics | self._log_measured(bridge.take_measured())
 
     def _save(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         if not self._bridge.is_running:
@@ -275,24 +278,22 @@ class _Link:
         self._saver.save(self._bridge, lambda: method(*args, **kwargs), is_the_trainers=not self._is_our_save)
 
     def _write_our_saves(self) -> None:
-        if self._saver.is_wanted:
-            trainer = self._trainer
-            loop = locals_of("_inner_training_loop", "transformers")
-            self._is_our_save = True
-            try:
-                trainer._save_checkpoint(trainer.model_wrapped, loop and loop["trial"])
-            finally:
-                self._is_our_save = False
-            trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+        trainer = self._trainer
+        loop = locals_of("_inner_training_loop", "transformers")
+        self._is_our_save = True
+        try:
+            trainer._save_checkpoint(trainer.model_wrapped, loop and loop["trial"])
+        finally:
+            self._is_our_save = False
+        trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
 
     def _log(self, method: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if "learning_rate" in logs and self._bridge.is_running and (rate := self._bridge.used_rate) is not None:
             logs["learning_rate"] = rate
         method(logs, *args, **kwargs)
 
-    def _log_measured(self) -> dict[str, float]:
+    def _log_measured(self, measured: Mapping[str, float]) -> dict[str, float]:
         """Past `Trainer.log`, in which a subclass would give up the means that it is still gathering."""
-        measured = self._bridge.take_measured()
         if not measured:
             return {}
         trainer = self._trainer

@@ -139,6 +139,33 @@ def test_attach_trainer_judges_an_updates_whole_window_and_rolls_back():
     assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())
 
 
+def test_attach_trainer_keeps_a_loss_whose_memory_the_next_batch_reuses():
+    class Graphed(transformers.Trainer):
+        output = torch.zeros(())
+
+        def training_step(self, *args, **kwargs):
+            return self.output.copy_(super().training_step(*args, **kwargs))
+
+    losses = []
+    note = (lambda event: losses.append(event.loss.item())) | hl.on(hl.BatchCompleted)
+    trainer, _ = tuner(note, kind=Graphed, gradient_accumulation_steps=2, logging_steps=1)
+    trainer.train()
+    assert losses == pytest.approx([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
+
+
+def test_a_hook_that_joins_inside_a_window_gets_the_loss_of_all_of_it():
+    class Latecomer(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            if state.global_step == 3:
+                callback.hooks.register((lambda event: losses.append(event.loss.item())) | hl.on(hl.BatchCompleted))
+
+    losses = []
+    trainer, callback = tuner(gradient_accumulation_steps=2, logging_steps=1)
+    trainer.add_callback(Latecomer())
+    trainer.train()
+    assert losses == pytest.approx([entry["loss"] for entry in trainer.state.log_history if "loss" in entry][3:])
+
+
 def test_a_plain_callback_refuses_what_needs_the_loss_by_naming_attach_trainer():
     trainer, callback = tuner()
     trainer.remove_callback(callback)
