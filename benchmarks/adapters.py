@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import io
 import logging
 import os
@@ -53,10 +54,10 @@ def in_lightning(with_hooks: bool) -> None:
     trainer.fit(Module(), BATCHES_AS_DATA)
 
 
-def in_transformers(with_hooks: bool) -> None:
+def in_transformers(with_hooks: bool, sees_losses: bool = False) -> None:
     import transformers
 
-    from hooklib.adapters.transformers import HooksCallback
+    from hooklib.adapters.transformers import HooksCallback, attach_trainer
 
     class Model(torch.nn.Module):
         def __init__(self) -> None:
@@ -76,8 +77,12 @@ def in_transformers(with_hooks: bool) -> None:
     }
     arguments = transformers.TrainingArguments(".", num_train_epochs=1, per_device_train_batch_size=1, **quiet)
     data = [{"inputs": inputs, "labels": labels} for inputs, labels in BATCHES]
-    callbacks = [HooksCallback(hooks())] * with_hooks
-    transformers.Trainer(Model(), arguments, None, data, callbacks=callbacks, optimizers=(optimizer, None)).train()
+    trainer = transformers.Trainer(Model(), arguments, None, data, optimizers=(optimizer, None))
+    if with_hooks and sees_losses:
+        attach_trainer(hooks(), trainer)
+    elif with_hooks:
+        trainer.add_callback(HooksCallback(hooks()))
+    trainer.train()
 
 
 def in_ignite(with_hooks: bool) -> None:
@@ -122,6 +127,7 @@ BATCHES_AS_DATA = torch.utils.data.DataLoader(BATCHES, batch_size=None)
 HOSTS: dict[str, Callable[[bool], None]] = {
     "Lightning": in_lightning,
     "Transformers": in_transformers,
+    "attach_trainer": functools.partial(in_transformers, sees_losses=True),
     "Ignite": in_ignite,
     "Keras": in_keras,
     "skorch": in_skorch,
