@@ -151,6 +151,8 @@ class Bridge:
     def has_work(self) -> bool:
         """Whether this batch's end concerns the run. If not, `complete_batch` and `settle` may be left out."""
         run = self._run
+        if run.pending.is_calm:
+            return False
         if run.wants[BatchCompleted]:
             return True
         return run.pending.needs_pause or run.history.stop_reason is not None or run.replicas is not None

@@ -35,6 +35,7 @@ from hooklib.core.hooks.state import state_of
 from hooklib.core.metrics import ExpectedMetrics
 from hooklib.run import ending
 from hooklib.run.applying import check_can_be_saved
+from hooklib.run.calm import CalmStepHooks
 from hooklib.run.diagnostics import EpochWatch
 from hooklib.run.host import Host
 from hooklib.run.optimizers import Optimizers
@@ -214,12 +215,14 @@ class Lifecycle:
         scaler = self.access.scaler
         if optimizers.are_joint and (why := optimizers.why_updates_are_unseen()):
             raise ValueError(f"These optimizers cannot make one update: {why}.")
+        may_calm_down = listener is None and scaler is None and len(optimizers.by_name) == 1
+        kind = CalmStepHooks if may_calm_down else StepHooks
         for members in [list(optimizers)] if optimizers.are_joint else [[rates] for rates in optimizers]:
             updates = self.updates(members, clip_norm)
             joint = JointUpdate(updates, scaler) if len(members) > 1 else None
             shared = (optimizers, updates, self.state, self.hooks.owners, scaler, self._start_with_a_step)
             hooked = [rates for rates in members if rates.sees_updates]
-            self._step_hooks += [StepHooks(rates, *shared, listener, joint) for rates in hooked]
+            self._step_hooks += [kind(rates, *shared, listener, joint) for rates in hooked]
 
     def unhook_steps(self) -> None:
         while self._step_hooks:

@@ -93,6 +93,7 @@ class RunHooks:
     def follow(self, entries: Sequence[Entry], new: Sequence[Entry]) -> None:
         """Admit the `new` hooks or refuse them, and route all `entries` from now on."""
         latecomers = self._admit(new)
+        self._state.pending.stir()
         self._sender.wants.fill(_in_order(entries, self._given, self._defaults, self._admitted, self._padding))
         has_only_grown = len(entries) == self._listed + len(new)
         self._listed = len(entries)

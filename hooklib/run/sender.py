@@ -136,6 +136,7 @@ class Sender:
             raise
         if was_training and not model.training:
             self.mode_watch.suspect(kind, route)
+            self._state.pending.stir()
         return event
 
     def emit(self, kind: type[E], payload: Mapping[str, Any]) -> tuple[E, list[HookDirective]]:

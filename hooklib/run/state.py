@@ -135,6 +135,7 @@ class Pending:
     concern_update: bool = field(init=False)
     has_pending: bool = field(init=False)  # whether something waits for a point between updates
     needs_pause: bool = field(init=False)
+    is_calm: bool = field(init=False, eq=False)  # known to ask nothing of updates and batches. Any change ends that.
 
     def __attrs_post_init__(self) -> None:
         self._sum_up()
@@ -223,7 +224,16 @@ class Pending:
         self._sum_up()
         return both
 
+    def calm_down(self) -> None:
+        """Updates and batches concern no hook. That makes a calm, unless an order waits."""
+        self.is_calm = not (self.concern_update or self.skip_scheduler or self.needs_pause)
+
+    def stir(self) -> None:
+        """The next update or batch may have more to do."""
+        self.is_calm = False
+
     def _sum_up(self) -> None:
+        self.stir()
         self.concern_update = bool(self.clipper or self.skip_reason)
         self.has_pending = bool(self.saves or self.snapshots or self.rollback or self.is_writing)
         self.needs_pause = self.has_pending or self.end_epoch

@@ -73,6 +73,7 @@ class StepHooks:
     def block(self, blocked: bool) -> None:
         """While it is blocked, a step does nothing."""
         self._blocked = blocked
+        self._pending.stir()
 
     def remove(self) -> None:
         for handle in self._handles:

@@ -10,7 +10,13 @@ from attrs import evolve
 from hooklib.backend.replicas import Replicas
 from hooklib.backend.wrappers import is_module
 from hooklib.core.access import TrainingAccess
-from hooklib.core.events import GradientsClipped, GradientsUnscaled, OptimizerStepCompleted, OptimizerStepStarting
+from hooklib.core.events import (
+    BatchCompleted,
+    GradientsClipped,
+    GradientsUnscaled,
+    OptimizerStepCompleted,
+    OptimizerStepStarting,
+)
 from hooklib.run.diagnostics import SkipStreak
 from hooklib.run.optimizers import Optimizers
 from hooklib.run.rates import Rates
@@ -48,15 +54,24 @@ class Updates:
         self.dropped_non_finite = False  # whether a hook skipped the last update, and its gradients were not finite
         self._sender = sender
         self._wants = sender.wants
+        self._state = state
         self._position = state.position
         self._pending = state.pending
         self._model = model
         self._replicas = replicas
         self._clip_norm = clip_norm
-        self._frozen = sender.access.frozen
+        self.frozen = sender.access.frozen
         self._mode_watch = sender.mode_watch
         self._skips = SkipStreak("updates")
         self._model_order: dict[Any, int] = {}
+
+    @property
+    def are_routine(self) -> bool:
+        """Whether the run goes on with updates and batches that no hook listens to, and that need no check."""
+        wants = self._wants
+        if wants[OptimizerStepCompleted] or wants[BatchCompleted] or wants.before_updates:
+            return False
+        return not (self._mode_watch.suspicion or self._replicas or self._state.stopped)
 
     def prepare(self, guard: bool = False, overflowed: Any = False) -> bool:
         """Whether to step. With `guard`, gradients that are not finite are never applied.
@@ -66,8 +81,8 @@ class Updates:
         if self._optimizers.counter is self._first:
             self._position.attempts += 1
         self.dropped_non_finite = False
-        if self._frozen.is_relied_on:
-            self._frozen.quick_check()
+        if self.frozen.is_relied_on:
+            self.frozen.quick_check()
         if self._mode_watch.suspicion:
             self._mode_watch.check()
         if guard or self._clip_norm is not None or self._pending.concern_update or self._wants.before_updates:
