@@ -48,7 +48,7 @@ class _Tally:
         self.steps = 0
         self.name = ""
         self._own = weakref.WeakSet(own)
-        self._own_ids = set(map(id, own))
+        self._own_ids = {id(_stepping(optimizer)) for optimizer in own}
         self._overlaps: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
     def count(self, optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -61,3 +61,8 @@ class _Tally:
             if self._overlaps[optimizer]:
                 self.steps += 1
                 self.name = type(optimizer).__name__
+
+
+def _stepping(optimizer: Any) -> Any:
+    """The one whose `step` torch sees. That is the inner one, if a wrapper hands all its attributes on."""
+    return getattr(optimizer.register_step_post_hook, "__self__", optimizer)

@@ -128,14 +128,30 @@ def test_under_a_scaler_hooks_see_true_gradients_and_an_overflow_moves_nothing(f
     assert (norms[-2:], run.history["step"], model.w.item()) == ([10, 10], [2], pytest.approx(-2.5))
 
 
-def test_a_fused_optimizer_behind_a_wrapper_is_unscaled_once():
-    class Forwarding:
-        def __getattr__(self, name):
-            return getattr(optimizer, name)
+class Forwarding:
+    def __init__(self, optimizer):
+        self.inner = optimizer
 
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+def test_the_optimizer_behind_a_wrapper_is_not_taken_for_another():
+    model = Slope()
+    optimizer = Forwarding(sgd(model, 1.0))
+    run = hl.attach([hl.scale_lr(0.5) | hl.on(hl.EpochCompleted)], optimizer=optimizer)
+    for _ in run.epochs(3):
+        optimizer.zero_grad()
+        model(torch.ones(1)).backward()
+        optimizer.step()
+        run.report(loss=1.0)
+    assert model.w.item() == -1.75
+
+
+def test_a_fused_optimizer_behind_a_wrapper_is_unscaled_once():
     model, scaler = Slope().float(), torch.GradScaler("cpu", init_scale=4)
     optimizer = sgd(model, 1.0, fused=True)
-    hl.attach([], optimizer=Forwarding())
+    hl.attach([], optimizer=Forwarding(optimizer))
     scaler.scale(model(torch.tensor([1.0]))).backward()
     scaler.step(optimizer)
     assert model.w.item() == -1
