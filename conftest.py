@@ -2,6 +2,7 @@
 
 import contextlib
 import doctest
+import gc
 import os
 import signal
 import sys
@@ -22,6 +23,12 @@ with contextlib.suppress(ImportError):  # the CUDA tests run without it
 
     settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
     settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Or each full garbage collection walks all that torch and the hosts have imported, which takes a second."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -38,7 +38,8 @@ def test_the_reference_is_up_to_date():
     assert (ROOT / "docs/reference.md").read_text() == reference.page(), "Run make reference."
 
 
-def test_the_demo():
+def test_the_demo(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # its threads would wait for a core that another test has
     command = [sys.executable, "-m", "hooklib.demo"]
     output = subprocess.run([*command, "--plot", "demo.png"], capture_output=True, text=True, check=True).stdout
     assert float(re.search(r"Test accuracy: ([\d.]+)%", output)[1]) >= 95
