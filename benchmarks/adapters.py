@@ -54,7 +54,7 @@ def in_lightning(with_hooks: bool) -> None:
     trainer.fit(Module(), BATCHES_AS_DATA)
 
 
-def in_transformers(with_hooks: bool, sees_losses: bool = False) -> None:
+def in_transformers(with_hooks: bool, sees_losses: bool = False, has_cut: bool = False) -> None:
     import transformers
 
     from hooklib.adapters.transformers import HooksCallback, attach_trainer
@@ -81,7 +81,8 @@ def in_transformers(with_hooks: bool, sees_losses: bool = False) -> None:
     if with_hooks and sees_losses:
         attach_trainer(hooks(), trainer)
     elif with_hooks:
-        trainer.add_callback(HooksCallback(hooks()))
+        cuts = [hl.scale_lr(0.5) | hl.on(hl.ModelReady)] if has_cut else []
+        trainer.add_callback(HooksCallback(hooks() + cuts))
     trainer.train()
 
 
@@ -128,6 +129,7 @@ HOSTS: dict[str, Callable[[bool], None]] = {
     "Lightning": in_lightning,
     "Transformers": in_transformers,
     "attach_trainer": functools.partial(in_transformers, sees_losses=True),
+    "Transformers-cut": functools.partial(in_transformers, has_cut=True),
     "Ignite": in_ignite,
     "Keras": in_keras,
     "skorch": in_skorch,
