@@ -90,6 +90,7 @@ class Rates:
         self._other_options: list[str] = []  # than a resumed run's
         self.is_untouched = False  # by a cut, a new base, a restart or a pure schedule
         self._needs_a_look = False  # whether an update needs more than a quick check at the groups
+        self._only_cuts = False  # whether the loop's scheduler sets the rates, and all that we do is to multiply them
         self._start_from_earlier_runs()
 
     @property
@@ -110,7 +111,8 @@ class Rates:
         """Make sure that the optimizer is about to use the real rates."""
         groups = self.optimizer.param_groups
         rates = self._rates
-        if not self._needs_a_look and len(groups) == len(rates):
+        are_known = len(groups) == len(rates)
+        if are_known and not self._needs_a_look:
             index = 0
             for group in groups:
                 if group["lr"] is not rates[index].seen:
@@ -118,8 +120,11 @@ class Rates:
                 index += 1  # noqa: SIM113 (this is the hot path)
             else:
                 return
-            if self.has_own_scheduler and self.is_untouched and self._take_in_uncut_rates():
-                return
+        if are_known and self._only_cuts and self._take_in_numbers():
+            if not self.is_untouched:
+                self._cuts_applied = True
+                self._show_numbers()
+            return
         self.refresh()
         if not self._needs_a_look:
             return
@@ -134,7 +139,10 @@ class Rates:
             self._restarted = False
         if self._cuts_applied:
             self._cuts_applied = False
-            self._show()
+            if self._only_cuts:
+                self._show_numbers()
+            else:
+                self._show()
 
     def leave_real(self) -> None:
         """After a run: show the real rate to whoever looks, until `undo_cuts`."""
@@ -341,7 +349,7 @@ class Rates:
         if self.torch:
             self.torch.check_restart_holds()
 
-    def _take_in_uncut_rates(self) -> bool:
+    def _take_in_numbers(self) -> bool:
         """A quick `refresh` after a scheduler's step. It returns false, unless each is a number in a known group."""
         real = []
         for index, group in enumerate(self.optimizer.param_groups):
@@ -352,11 +360,23 @@ class Rates:
             if lr is not rate.seen:
                 rate.scheduled = rate.seen = rate.shown = lr
                 rate.written = True
-            real.append(lr)
+                if self.torch:
+                    self.torch.check_restart_holds()
+            real.append(rate.scheduled * rate.stretch * rate.factor)
         self._real = real
-        if self.torch:
-            self.torch.check_restart_holds()
         return True
+
+    def _show_numbers(self) -> None:
+        """A quick `_show` at either end of an update, where we only cut."""
+        groups = self.optimizer.param_groups
+        for index, rate in enumerate(self._rates):
+            if index >= len(groups) or groups[index] is not rate.group or type(rate.group["lr"]) is not float:
+                self._show()
+                return
+            lr = self._real[index] if self._cuts_applied else rate.scheduled
+            if lr != rate.shown:
+                rate.group["lr"] = rate.seen = rate.shown = lr
+        self._needs_a_look = not self._cuts_applied
 
     def _weigh_first_writes(self, written: list[tuple[_Rate, float]]) -> None:
         """Over a cut, the uncut value shows that the loop keeps a rate of its own. Any other is the real rate."""
@@ -438,6 +458,7 @@ class Rates:
         shows_uncut = self.is_written_by_the_loop and self.sees_updates and not self._cuts_applied
         self._write([rate.scheduled for rate in self._rates] if shows_uncut else self._real)
         self._needs_a_look = self._restarted or any(rate.shown != rate.real for rate in self._rates)
+        self._only_cuts = self.has_own_scheduler and self.sees_updates and not (self.pure or self._restarted)
         is_ours = self._needs_a_look or self.pure is not None
         self.is_untouched = not is_ours and all(rate.factor == rate.stretch == 1 for rate in self._rates)
 
