@@ -221,7 +221,7 @@ class HooksCallback(HasRun, _Callback):
         self._steer(trainer)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_optimizers": []}
+        return super().__getstate__() | {"_optimizers": [], "_baseline": None}
 
     def _steer(self, trainer: Any) -> None:
         trainer.should_stop = trainer.should_stop or self._bridge.should_stop
@@ -334,7 +334,8 @@ def _unmonitored(trainer: Any) -> Any:
 
 
 def _versions(module: Any) -> list[Any]:
-    return [(id(parameter), parameter._version) for parameter in module.parameters()]
+    """Each parameter is held, to keep its id taken."""
+    return [(id(parameter), parameter._version, parameter) for parameter in module.parameters()]
 
 
 def _remove_helper(trainer: Any) -> None:

@@ -458,7 +458,8 @@ class Rates:
         shows_uncut = self.is_written_by_the_loop and self.sees_updates and not self._cuts_applied
         self._write([rate.scheduled for rate in self._rates] if shows_uncut else self._real)
         self._needs_a_look = self._restarted or any(rate.shown != rate.real for rate in self._rates)
-        self._only_cuts = self.has_own_scheduler and self.sees_updates and not (self.pure or self._restarted)
+        is_restarting = self._restarted or (self.torch and self.torch.is_restart_unchecked)
+        self._only_cuts = self.has_own_scheduler and self.sees_updates and not (self.pure or is_restarting)
         is_ours = self._needs_a_look or self.pure is not None
         self.is_untouched = not is_ours and all(rate.factor == rate.stretch == 1 for rate in self._rates)
 

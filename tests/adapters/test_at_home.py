@@ -206,6 +206,17 @@ def test_lightnings_validate_before_fit_is_a_baseline():
     assert callback.run.history["epoch"] == [0, 1, 2, 3, 4]
 
 
+def test_lightnings_validate_is_no_baseline_for_a_new_parameter_that_lies_where_the_old_one_did():
+    trainer, module, data = lightning_trainer(callback := lightning_adapter.HooksCallback([]))
+    module.head = torch.nn.Parameter(torch.zeros(()))
+    trainer.validate(module, data)
+    address, module.head = id(module.head), None
+    heads = [torch.nn.Parameter(torch.ones(())) for _ in range(1000)]
+    module.head = next((head for head in heads if id(head) == address), heads[0])
+    trainer.fit(module, data, data)
+    assert callback.run.history["epoch"] == [1, 2, 3, 4]
+
+
 def test_what_a_later_lightning_callback_logs_is_in_its_own_epochs_row():
     class Score(lightning.Callback):
         def on_train_epoch_end(self, trainer, module):

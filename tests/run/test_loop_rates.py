@@ -318,3 +318,15 @@ def test_the_trainer_needs_no_step_hooks():
     cut = hl.scale_lr(0.5) | hl.call_every(1, unit="step")
     trainer(cut, model=model, optimizer=optimizer, loss_fn=lambda output, _: output).fit(slopes(1, 1), max_epochs=1)
     assert model.w.item() == -1.5
+
+
+def test_a_new_tensor_rate_is_noticed_although_it_may_lie_where_the_old_one_did():
+    for lr in range(2, 22):
+        model = Slope()
+        optimizer = torch.optim.SGD([{"params": model.parameters(), "lr": torch.tensor(1.0)}])
+        run = hl.attach([hl.scale_lr(0.5) | hl.on(hl.GradientsUnscaled)], optimizer=optimizer, writes_lr=True)
+        for _ in run.epochs(1):
+            optimizer.param_groups[0]["lr"] = None
+            optimizer.param_groups[0]["lr"] = torch.tensor(float(lr))
+            model(torch.ones(1)).backward(), optimizer.step()
+        assert -model.w.item() == lr / 2
