@@ -109,6 +109,10 @@ class TorchSchedule:
             any(word in self.step_argument for word in ("epoch", "step", "iter", "update")) or self.step_argument == "t"
         )
 
+    @property
+    def is_restart_unchecked(self) -> bool:
+        return self._restarted_from is not None
+
     def check_restart_holds(self) -> None:
         """Call this when the loop has stepped it. Some of torch's own can be given the epoch, too."""
         reached = self._restarted_from

@@ -112,7 +112,10 @@ class Rates:
         groups = self.optimizer.param_groups
         rates = self._rates
         are_known = len(groups) == len(rates)
-        if are_known and not self._needs_a_look:
+        if self._only_cuts:
+            if are_known and self._cut_numbers(groups):
+                return
+        elif are_known and not self._needs_a_look:
             index = 0
             for group in groups:
                 if group["lr"] is not rates[index].seen:
@@ -120,11 +123,6 @@ class Rates:
                 index += 1  # noqa: SIM113 (this is the hot path)
             else:
                 return
-        if are_known and self._only_cuts and self._take_in_numbers():
-            if not self.is_untouched:
-                self._cuts_applied = True
-                self._show_numbers()
-            return
         self.refresh()
         if not self._needs_a_look:
             return
@@ -140,7 +138,7 @@ class Rates:
         if self._cuts_applied:
             self._cuts_applied = False
             if self._only_cuts:
-                self._show_numbers()
+                self._uncut_numbers()
             else:
                 self._show()
 
@@ -349,34 +347,34 @@ class Rates:
         if self.torch:
             self.torch.check_restart_holds()
 
-    def _take_in_numbers(self) -> bool:
-        """A quick `refresh` after a scheduler's step. It returns false, unless each is a number in a known group."""
+    def _cut_numbers(self, groups: list[Group]) -> bool:
+        """A quick way to apply the cuts. It returns false, unless each rate is a number in a known group."""
         real = []
-        for index, group in enumerate(self.optimizer.param_groups):
-            rate = self._rates[index]
+        for index, rate in enumerate(self._rates):
+            group = groups[index]
             lr = group["lr"]
             if type(lr) is not float or group is not rate.group:
                 return False
             if lr is not rate.seen:
                 rate.scheduled = rate.seen = rate.shown = lr
                 rate.written = True
-                if self.torch:
-                    self.torch.check_restart_holds()
-            real.append(rate.scheduled * rate.stretch * rate.factor)
+            lr = rate.scheduled * rate.stretch * rate.factor
+            if lr != rate.shown:
+                group["lr"] = rate.seen = rate.shown = lr
+                self._cuts_applied = True
+            real.append(lr)
         self._real = real
         return True
 
-    def _show_numbers(self) -> None:
-        """A quick `_show` at either end of an update, where we only cut."""
+    def _uncut_numbers(self) -> None:
+        """And the quick way back."""
         groups = self.optimizer.param_groups
         for index, rate in enumerate(self._rates):
             if index >= len(groups) or groups[index] is not rate.group or type(rate.group["lr"]) is not float:
                 self._show()
                 return
-            lr = self._real[index] if self._cuts_applied else rate.scheduled
-            if lr != rate.shown:
-                rate.group["lr"] = rate.seen = rate.shown = lr
-        self._needs_a_look = not self._cuts_applied
+            if rate.scheduled != rate.shown:
+                rate.group["lr"] = rate.seen = rate.shown = rate.scheduled
 
     def _weigh_first_writes(self, written: list[tuple[_Rate, float]]) -> None:
         """Over a cut, the uncut value shows that the loop keeps a rate of its own. Any other is the real rate."""
@@ -495,8 +493,8 @@ class Rates:
 
 
 def _mark(lr: Any) -> object:
-    """What changes when `lr` is written to. For a tensor it can be had without a read from the device."""
-    return (id(lr), lr._version) if hasattr(lr, "_version") else lr
+    """What changes when `lr` is written to, without a read from the device. A tensor is held, to keep its id taken."""
+    return (id(lr), lr._version, lr) if hasattr(lr, "_version") else lr
 
 
 def _as_stored(group: Group, lr: float) -> float:

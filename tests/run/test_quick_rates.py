@@ -19,10 +19,10 @@ SCHEDULERS = [
 
 
 class Thorough(Rates):
-    def _take_in_numbers(self):
+    def _cut_numbers(self, groups):
         return False
 
-    def _show_numbers(self):
+    def _uncut_numbers(self):
         self._show()
 
 
