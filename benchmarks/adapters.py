@@ -14,9 +14,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from overhead import BATCHES, STOPWATCH, TIMED_STEPS, fresh
-from paired import ratios, show
+from overhead import BATCHES, STOPWATCH, fresh
 from torch.nn.functional import cross_entropy
+from turns import in_turns
 
 import hooklib as hl
 
@@ -139,7 +139,8 @@ HOSTS: dict[str, Callable[[bool], None]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("hosts", nargs="*", default=list(HOSTS))
-    parser.add_argument("--rounds", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=400)
+    parser.add_argument("--control", action="store_true", help="time each host beside itself")
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -151,9 +152,9 @@ def main() -> None:
             contextlib.chdir(folder),
             contextlib.redirect_stdout(io.StringIO()),
         ):
-            rivals = {"alone": lambda host=host: host(False), "with the adapter": lambda host=host: host(True)}
-            results = ratios(rivals, options.rounds, clock=STOPWATCH.read)
-        show(name, results, TIMED_STEPS, "step")
+            rivals = [functools.partial(host, False), functools.partial(host, not options.control)]
+            ratio, margin, seconds = in_turns(rivals, options.rounds, STOPWATCH)
+        print(f"{name:18} {ratio - 1:+6.1%} ± {margin:.1%} of {seconds * 1e6:5.0f} us per step", flush=True)
 
 
 if __name__ == "__main__":
