@@ -1,7 +1,10 @@
 """Small real models and data that the tests share."""
 
+import contextlib
+
 import attrs
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
@@ -50,6 +53,15 @@ def accuracy(outputs, targets):
 def same_weights(first, second, **tolerance):
     first, second = (value if isinstance(value, dict) else value.state_dict() for value in (first, second))
     torch.testing.assert_close(dict(first), dict(second), **(tolerance or {"rtol": 0, "atol": 0}))
+
+
+@contextlib.contextmanager
+def in_a_group_of_one():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
 
 
 class Slope(nn.Module):

@@ -9,13 +9,21 @@ from contextlib import contextmanager
 from typing import Any
 
 from hooklib.backend.ranks import Ranks
-from hooklib.backend.wrappers import is_a, is_sharded, named_buffers, outside_parameters, sharded_modules, shells
+from hooklib.backend.wrappers import ddp_of, is_module, is_sharded, named_buffers, outside_parameters, sharded_modules
 from hooklib.core.errors import RefusedError
+
+
+def is_replicated(model: Any, ranks: Ranks) -> bool:
+    """Whether each of these ranks has a replica of the model. DDP treats a group of one like any other."""
+    if ranks.size > 1:
+        return is_module(model)
+    ddp = ddp_of(model)
+    return ddp is not None and ddp.process_group.size() == 1
 
 
 class Replicas:
     def __init__(self, model: Any) -> None:
-        self.ddp = next((shell for shell in shells(model) if is_a(shell, "DistributedDataParallel")), None)
+        self.ddp = ddp_of(model)
         self.sharded = sharded_modules(model)
         self._parameters = list(model.parameters())
         self._trainable = self._flags()

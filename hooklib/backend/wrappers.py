@@ -30,6 +30,11 @@ def shells(model: Any) -> Iterator[Any]:
             yield from shells(getattr(model, attribute))
 
 
+def ddp_of(model: Any) -> Any:
+    """The `DistributedDataParallel` around the model, or None."""
+    return next((shell for shell in shells(model) if is_a(shell, "DistributedDataParallel")), None)
+
+
 def device_of(model: Any, optimizer: Any = None) -> Any:
     """Where the first parameter of the model is, or else of the optimizer, if there is one."""
     groups = getattr(optimizer, "param_groups", ())

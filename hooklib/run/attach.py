@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from hooklib.backend.ranks import Ranks, current_ranks
-from hooklib.backend.wrappers import each_optimizer, has_fsdp1, is_a, shells
+from hooklib.backend.wrappers import ddp_of, each_optimizer, has_fsdp1
 from hooklib.core import checks
 from hooklib.core import events as e
 from hooklib.core.directives import actions_on
@@ -94,9 +94,7 @@ def attach(
         host = without(
             host, {"gradient_clip_norm": "FSDP1 hides the whole norm: use its clip_grad_norm_, or fully_shard"}
         )
-    if not distributed and any(
-        is_a(shell, "DistributedDataParallel") and shell.process_group.size() > 1 for shell in shells(model)
-    ):
+    if not distributed and (ddp := ddp_of(model)) is not None and ddp.process_group.size() > 1:
         host = without(host, dict.fromkeys(actions_on("rates"), _ON_ONE_REPLICA))
     if clip_norm is not None:
         checks.number("clip_norm", clip_norm, "(0, inf]")

@@ -18,7 +18,7 @@ from hooklib.backend.frozen import Frozen
 from hooklib.backend.models import Captures, ParameterCatalog
 from hooklib.backend.randomness import preserved_randomness
 from hooklib.backend.ranks import Ranks
-from hooklib.backend.replicas import Replicas
+from hooklib.backend.replicas import Replicas, is_replicated
 from hooklib.backend.wrappers import device_of, is_module
 from hooklib.core.access import TrainingAccess
 from hooklib.core.errors import CheckpointError, RefusedError
@@ -95,7 +95,7 @@ class Lifecycle:
         self.busy_with: set[str] = set()  # what keeps a newer run from taking over its folder
         self.has_ended_well = False  # so that `restore_best` has acted
         self.captures = Captures(model)
-        self.replicas = Replicas(model) if ranks.size > 1 and is_module(model) else None
+        self.replicas = Replicas(model) if is_replicated(model, ranks) else None
         users = UserState(user_state)
         frozen = Frozen(model, users.modules, all_stay=not save_frozen)
         access = TrainingAccess(

@@ -13,13 +13,12 @@ import torch.distributed as dist
 from hooklib.backend import devices, gradients
 from hooklib.backend.ranks import Ranks, current_ranks
 from hooklib.backend.wrappers import (
+    ddp_of,
     each_optimizer,
     has_fsdp1,
-    is_a,
     is_sharded,
     outside_parameters,
     sharded_modules,
-    shells,
 )
 from hooklib.core.errors import warn
 
@@ -41,7 +40,7 @@ def prepare(model: torch.nn.Module, optimizer: Any, device: torch.device, ranks:
     """The model on its device, and in DDP if there are several ranks and nothing spreads it already."""
     if ranks.size > 1 and has_fsdp1(model):
         raise ValueError("Trainer cannot train a FullyShardedDataParallel (FSDP1) model. Shard it with fully_shard.")
-    spread = bool(sharded_modules(model)) or any(is_a(shell, "DistributedDataParallel") for shell in shells(model))
+    spread = bool(sharded_modules(model)) or ddp_of(model) is not None
     if not spread:
         devices.move_modules([model], device)
     place_optimizer(model, optimizer, device)

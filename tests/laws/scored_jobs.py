@@ -8,9 +8,8 @@ from pathlib import Path
 
 import attrs
 import torch
-import torch.distributed as dist
 from breaking import Broken, in_a_scratch_folder
-from kit import batches
+from kit import batches, in_a_group_of_one
 from schedulefree import AdamWScheduleFree
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -262,15 +261,6 @@ class Job:
                 run.report(val_loss=value)
                 return
         run.report(val_loss=value)
-
-
-@contextlib.contextmanager
-def in_a_group_of_one():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
 
 
 def rescore(seed):
