@@ -21,11 +21,12 @@ import s3
 import torch
 import torch.distributed as dist
 from jobs import Job
-from parts import LOOPS
+from parts import DEVICE, LOOPS
 
 import hooklib as hl
 
-WAYS = ("exception", "signal", "kill", "break", "full disk", "limit")
+KILLS = ["kill"] if DEVICE == "cpu" else []  # it is a forked child that dies, and that cannot use CUDA
+WAYS = ("exception", "signal", *KILLS, "break", "full disk", "limit")
 BREAKS_AT = ("top", "end", "top of a pass", "end of a pass", "in a plain loop")
 # The manual lists these as out of reach, by the warning that they draw.
 LISTED = {

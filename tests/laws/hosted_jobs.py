@@ -15,7 +15,7 @@ import skorch.helper
 import torch
 import transformers
 from kit import batches, mlp
-from parts import HOOKS, WATCHING, Draw
+from parts import DEVICE, HOOKS, WATCHING, Draw, on_device
 from probes import Probed
 from torch.nn.functional import cross_entropy
 
@@ -41,8 +41,9 @@ class Broken(Exception):
 
 
 def score(model):
+    inputs, targets = on_device(VAL)
     with torch.no_grad():
-        return cross_entropy(model.eval()(VAL[0]), VAL[1]).item()
+        return cross_entropy(model.to(DEVICE).eval()(inputs), targets).item()
 
 
 class HostedJob:
@@ -123,7 +124,8 @@ class InLightning(HostedJob):
             max_epochs=EPOCHS,
             logger=Logger(),
             log_every_n_steps=1,
-            accelerator="cpu",
+            accelerator=DEVICE,
+            devices=1,
             enable_progress_bar=False,
             enable_model_summary=False,
         )
@@ -158,7 +160,7 @@ class InTransformers(HostedJob):
             logging_steps=1,
             max_grad_norm=0,
             report_to="none",
-            use_cpu=True,
+            use_cpu=DEVICE == "cpu",
             disable_tqdm=True,
         )
         train, val = ([{"inputs": x, "labels": y} for x, y in data] for data in (TRAIN, [VAL]))
@@ -183,7 +185,7 @@ class InIgnite(HostedJob):
 
     def run(self, folder, resume=False):
         events, handlers = ignite.engine.Events, ignite.handlers
-        trainer = ignite.engine.create_supervised_trainer(self.model, self.optimizer, cross_entropy)
+        trainer = ignite.engine.create_supervised_trainer(self.model.to(DEVICE), self.optimizer, cross_entropy, DEVICE)
         evaluator = ignite.engine.Engine(lambda engine, _: engine.state.metrics.update(loss=score(self.model)))
         objects = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler, "trainer": trainer}
         disk = handlers.DiskSaver(folder, require_empty=False)
@@ -220,6 +222,7 @@ class InSkorch(HostedJob):
             batch_size=8,
             train_split=skorch.helper.predefined_split(skorch.dataset.Dataset(*VAL)),
             callbacks=list(filter(None, [skorch.callbacks.LRScheduler("ExponentialLR", gamma=0.9), callback])),
+            device=DEVICE,
             verbose=0,
         )
         net.fit(*map(torch.cat, zip(*TRAIN, strict=True)))

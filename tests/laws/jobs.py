@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from kit import accuracy, dataset, mlp
-from parts import EPOCHS, HOOKS, LOADER_WEIGHTS, LOADERS, LOOPS, SCHEDULES, WATCHING, Draw, Tally
+from parts import DEVICE, EPOCHS, HOOKS, LOADER_WEIGHTS, LOADERS, LOOPS, SCHEDULES, WATCHING, Draw, Tally, on_device
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from torchmetrics.classification import MulticlassAUROC
@@ -57,7 +57,7 @@ class _Job:
         drawn = [HOOKS[name](draw) for name in self.names]
         self.hooks = [*(hook for hook in drawn if self.loop != "steps" or not needs_epochs(hook)), self.tally]
         self.hooks.insert(draw.randint(0, len(self.hooks)), hl.Hook(self._hear, "breaker") | hl.on(hl.TrainingEvent))
-        self.model = mlp(dropout=draw.choice([0, 0.2]), norm=draw.random() < 0.4)
+        self.model = mlp(dropout=draw.choice([0, 0.2]), norm=draw.random() < 0.4).to(DEVICE)
         build = draw.choice([functools.partial(torch.optim.SGD, momentum=0.9), torch.optim.AdamW])
         self.gain = draw.choice([1, 1, 2**19]) if only_watching else 1  # under fp16, the scale then settles below 1
         parts = [self.model[:4], self.model[4]] if draw.random() < 0.25 else [self.model]
@@ -78,9 +78,9 @@ class _Job:
         self.generator = torch.Generator().manual_seed(seed)
         self.train = LOADERS[self.kinds[0]](draw.choice([16, 22, 28]), self.generator)
         self.validates_first = draw.random() < 0.2
-        self.state = {"totals": {"losses": torch.zeros(()), "passes": 0}}
+        self.state = {"totals": {"losses": torch.zeros((), device=DEVICE), "passes": 0}}
         if draw.random() < 0.2 and not only_watching:
-            self.state["teacher"] = torch.nn.Linear(2, 2)
+            self.state["teacher"] = torch.nn.Linear(2, 2).to(DEVICE)
             self.state["teacher"].weight.requires_grad_(False)
             self.hooks.append(self._teach | hl.on(hl.OptimizerStepCompleted))
         self.loss = cross_entropy if self.gain == 1 else lambda *pair: self.gain * cross_entropy(*pair)
@@ -90,7 +90,7 @@ class _Job:
 
     def _start_the_second_phase(self, run, as_a_dict=False):
         """What lies between two loops depends on the weights and on the random streams."""
-        noise = 0.1 * torch.rand(3)
+        noise = 0.1 * torch.rand(3, device=DEVICE)
         if self.has_ranks:
             dist.all_reduce(noise)  # or their weights would differ
         with torch.no_grad():
@@ -159,7 +159,7 @@ class TrainerJob(_Job):
             self.loss,
             hooks=[*self.hooks, self._count | hl.on(hl.BatchCompleted)],
             scheduler=self._one_or_all(self.schedulers),
-            device="cpu",
+            device=DEVICE,
             checkpoint_dir=folder,
             progress=False,
             precision=self.precision,
@@ -274,7 +274,7 @@ class OwnLoopJob(_Job):
         for epoch in run.epochs(epochs):
             if self._leaves(run, "top"):
                 break
-            totals["losses"] = losses = torch.zeros(())
+            totals["losses"] = losses = torch.zeros((), device=DEVICE)
             self._report_at("top", run)
             if self.settings["schedulers step"] == "top" and epoch > 1:
                 step.move_schedulers("epoch")
@@ -352,7 +352,7 @@ class OwnLoopJob(_Job):
     def _validate(self, run):
         with run.validating() if self.settings["validating"] else contextlib.nullcontext(), torch.no_grad():
             self.model.eval()
-            loss = sum(cross_entropy(self.model(inputs), targets) for inputs, targets in self.val)
+            loss = sum(cross_entropy(self.model(inputs), targets) for inputs, targets in map(on_device, self.val))
             self.model.train()
         return loss
 
@@ -363,13 +363,14 @@ class Step:
     def __init__(self, job, run, clips):
         self.job = job
         self.run = run
-        self.scaler = torch.GradScaler("cpu", enabled=job.precision == "fp16")
+        self.scaler = torch.GradScaler(DEVICE, enabled=job.precision == "fp16")
         self._clip_norm = job.options["clip_norm"] if clips else None
 
     def backward(self, inputs, targets):
         job = self.job
         dtype = torch.float16 if job.precision == "fp16" else torch.bfloat16
-        with torch.autocast("cpu", dtype, enabled=job.precision != "fp32"):
+        inputs, targets = on_device((inputs, targets))
+        with torch.autocast(DEVICE, dtype, enabled=job.precision != "fp32"):
             loss = job.loss(getattr(job, "network", job.model)(inputs), targets)
         if job.loop not in ("plain", "Trainer"):
             loss = self.run.loss(loss)

@@ -1,6 +1,7 @@
 """What generated jobs are drawn from: hooks, data and schedules. A new built-in hook gets a line in `HOOKS`."""
 
 import contextlib
+import os
 import random
 
 import numpy as np
@@ -11,6 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import hooklib as hl
 
+DEVICE = os.environ.get("LAWS_DEVICE", "cpu")  # `make gpu` sets it to "cuda"
 EPOCHS = 4
 
 
@@ -70,8 +72,16 @@ def nothing(event):
     return contextlib.nullcontext()
 
 
+def drawn(event):
+    return torch.rand((), device=DEVICE)
+
+
+def on_device(batch):
+    return tuple(tensor.to(DEVICE) for tensor in batch)
+
+
 def sample(event):
-    event.model(torch.randn(2, 4))
+    event.model(torch.randn(2, 4, device=DEVICE))
 
 
 def directive(**fields):
@@ -116,7 +126,7 @@ HOOKS = {
     "RestartScheduleOnPlateau": lambda d: hl.RestartScheduleOnPlateau(min_delta=0.02, patience=2),
     "ChangeSchedulerOnPlateauCallback": lambda d: Halve(min_delta=0.02),
     "Prune": lambda d: hl.Prune({EPOCHS: 1.0}),
-    "measure": lambda d: maybe_gated(d, hl.measure(drawn=lambda event: torch.rand(())) | hl.on(d.choice(d.any_time))),
+    "measure": lambda d: maybe_gated(d, hl.measure(drawn=drawn) | hl.on(d.choice(d.any_time))),
     "GradNorm": lambda d: hl.GradNorm(),
     "Throughput": lambda d: hl.Throughput(),
     "PeakMemory": lambda d: hl.PeakMemory(),

@@ -10,6 +10,7 @@ import attrs
 import torch
 from breaking import Broken, in_a_scratch_folder
 from kit import batches, in_a_group_of_one
+from parts import DEVICE, on_device
 from schedulefree import AdamWScheduleFree
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -72,7 +73,7 @@ def with_lora(model):
 def in_fabric(model):
     from lightning.fabric import Fabric
 
-    return Fabric(accelerator="cpu").setup_module(model)
+    return Fabric(accelerator=DEVICE, devices=1).setup_module(model)
 
 
 LAYERS = {
@@ -162,7 +163,7 @@ class Job:
         torch.manual_seed(choices.seed)
         self.choices = choices
         self.scores = scores
-        self.bare = Network(choices.layers)
+        self.bare = Network(choices.layers).to(DEVICE)
         self.teacher = copy.deepcopy(self.bare.last).requires_grad_(False) if choices.has_teacher else None
         self.late = self.bare.first.requires_grad_(not choices.unfreezes_at)
         self.bare = with_lora(self.bare) if choices.has_lora else self.bare
@@ -184,7 +185,7 @@ class Job:
     @torch.no_grad()
     def score(self, model=None):
         model = (model or self.bare).eval()
-        return float(sum(self.loss(model(inputs), targets) for inputs, targets in VAL) / len(VAL))
+        return float(sum(self.loss(model(inputs), targets) for inputs, targets in map(on_device, VAL)) / len(VAL))
 
     def made_up(self, epoch, score):
         self.scores[epoch] = score
@@ -207,7 +208,8 @@ class Job:
         state = {"teacher": self.teacher} if self.teacher else None
         options = {"checkpoint_dir": "run", "save_frozen": choices.save_frozen, "state": state}
         if choices.scoring == "Trainer":
-            trainer = hl.Trainer(self.model, self.optimizer, self.loss, hooks=hooks, progress=False, **options)
+            options |= {"device": DEVICE, "precision": "fp32", "progress": False}
+            trainer = hl.Trainer(self.model, self.optimizer, self.loss, hooks=hooks, **options)
             trainer.fit(TRAIN, VAL, max_epochs=EPOCHS, resume=True)
             return
         with hl.attach(hooks, model=self.model, optimizer=self.optimizer, resume=True, **options) as run:
@@ -241,7 +243,7 @@ class Job:
     def _train(self, run):
         self.set_train_mode()
         getattr(self.optimizer, "train", bool)()
-        for inputs, targets in run.batches(TRAIN):
+        for inputs, targets in map(on_device, run.batches(TRAIN)):
             self.optimizer.zero_grad()
             run.loss(self.loss(self.model(inputs), targets)).backward()
             self.optimizer.step()

@@ -1,12 +1,12 @@
 """Law 4. A run deletes only what it has replaced, and a failure to save reaches the user."""
 
 import pytest
-from breaking import compare
+from breaking import KILLS, compare
 
 from hooklib.run.saving.checkpoints import Checkpoints
 
 
-@pytest.mark.parametrize("way", ["signal", "break", "full disk", "kill"])
+@pytest.mark.parametrize("way", ["signal", "break", "full disk", *KILLS])
 def test_what_was_trained_is_on_disk_or_the_user_is_told(way):
     comparisons = [compare(seed, [way], ["plain", "steps", "batches", "batches by steps"]) for seed in range(200, 215)]
     assert [

@@ -9,11 +9,12 @@ import torch
 from breaking import in_a_scratch_folder
 from jobs import Job
 from kit import batches, mlp, same_weights, sgd, trainer
+from parts import DEVICE
 from torch.nn.functional import cross_entropy
 
 
 def end_of(job):
-    return job.weights(), torch.get_rng_state().tolist()
+    return job.weights(), torch.get_rng_state().tolist(), torch.rand(3, device=DEVICE).tolist()
 
 
 @pytest.mark.parametrize("first_seed", range(0, 120, 20))
