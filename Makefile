@@ -2,13 +2,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu notebooks reference
+.PHONY: demo test lint bench gpu gpu-laws notebooks reference
 
 demo: .venv/has-demo
 	$(BIN)/python -m hooklib.demo --plot demo.png
 
 test: .venv/has-test
-	$(BIN)/pytest -q -n 2 --dist loadgroup
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadgroup
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .
@@ -36,8 +36,12 @@ reference: .venv/has-test
 
 # Uses $(PYTHON) as it is and installs nothing: it needs a CUDA build of torch, pytest, and hooklib's dependencies.
 gpu:
-	$(PYTHON) -m pytest -q -m cuda tests/train/test_cuda.py tests/train/test_devices.py
+	$(PYTHON) -m pytest -q -m cuda tests/train/test_cuda.py tests/train/test_devices.py tests/adapters/test_mixed_precision.py
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
+
+# Likewise, but it needs the extra `test` too.
+gpu-laws:
+	LAWS_DEVICE=cuda $(PYTHON) -m pytest -q -n 4 tests/laws tests/ranks/test_ranks.py -k '(laws and not store) or generated_jobs'
 
 .venv/has-torch: constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit("hooklib needs Python 3.11 or later: make PYTHON=python3.11" * (sys.version_info < (3, 11)) or 0)'

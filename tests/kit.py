@@ -22,6 +22,17 @@ def mlp(dropout=0.0, norm=False, seed=0):
     return nn.Sequential(nn.Linear(4, 8), middle, nn.ReLU(), nn.Dropout(dropout), nn.Linear(8, 3))
 
 
+class Recurrent(nn.Module):
+    """On a GPU, cuDNN keeps the random state of its dropout apart from torch's stream."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.GRU(8, 8, num_layers=2, dropout=0.2)
+
+    def forward(self, inputs):
+        return self.layers(inputs)[0]
+
+
 def dataset(size=32, seed=1):
     generator = torch.Generator().manual_seed(seed)
     return TensorDataset(torch.randn(size, 4, generator=generator), torch.randint(3, (size,), generator=generator))

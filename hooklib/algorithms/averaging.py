@@ -176,7 +176,7 @@ class SWA(WeightAverage):
     def _compute_the_statistics(self) -> None:
         model = self._model
         training = self._training_norms().values()
-        with tensors.preserved_randomness(self._access.device), tensors.preserved_modes(model):
+        with tensors.preserved_randomness(self._access.device, model=model), tensors.preserved_modes(model):
             if not model.training:
                 model.train()
             for name, norm in tensors.named_modules(model).items():

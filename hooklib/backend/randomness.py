@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import array
+import importlib
 import random
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from hooklib.backend.wrappers import is_module
 
-def capture(device: Any = None) -> dict[str, Any]:
-    """The state of each stream, in a form that loads with `weights_only=True`."""
+
+def capture(device: Any = None, model: Any = None) -> dict[str, Any]:
+    """The state of each stream, in a form that loads with `weights_only=True`. A model may have one more."""
     state: dict[str, Any] = {"python": _python_state(random)}
     if numpy := sys.modules.get("numpy"):
         state["numpy"] = _listed(numpy.random.get_state(legacy=False))
@@ -21,6 +24,11 @@ def capture(device: Any = None) -> dict[str, Any]:
             state[kind] = getattr(torch, kind).get_rng_state(device)
         if kind == "cuda" and torch.cuda.device_count() > 1:  # the model may be spread over them
             state["all_gpus"] = torch.cuda.get_rng_state_all()
+        if kind == "cuda" and is_module(model):
+            from hooklib.backend import cudnn_dropout
+
+            if cudnn_dropout.is_in(model):
+                state["cudnn"] = cudnn_dropout.capture(device)
     return state
 
 
@@ -35,11 +43,25 @@ def restore(state: Mapping[str, Any], device: Any = None) -> None:
 
 def restore_on(device: Any, state: Mapping[str, Any]) -> None:
     """Only the stream of this accelerator, and of the other GPUs, if `state` has one of its kind."""
-    if (kind := getattr(device, "type", "cpu")) in state:
-        cuda = sys.modules["torch"].cuda
-        for index, stream in zip(range(cuda.device_count()), state.get("all_gpus", ()), strict=False):
-            cuda.set_rng_state(stream.cpu(), index)
+    kind = getattr(device, "type", "cpu")
+    if kind == "cuda" and kind in state:
+        _restore_on_gpus(device, state)
+    elif kind in state:
         getattr(sys.modules["torch"], kind).set_rng_state(state[kind].cpu(), device)
+
+
+def _restore_on_gpus(device: Any, state: Mapping[str, Any]) -> None:
+    """Each stream is set through a second handle. Through the first, torch would seed cuDNN's dropout anew."""
+    from hooklib.backend import cudnn_dropout
+
+    cuda = sys.modules["torch"].cuda
+    cuda.init()
+    if "cudnn" in state:
+        cudnn_dropout.restore(state["cudnn"], device)
+    generators = cuda.default_generators
+    own = generators[cuda.current_device() if device.index is None else device.index]
+    for generator, stream in [*zip(generators, state.get("all_gpus", ()), strict=False), (own, state["cuda"])]:
+        generator.graphsafe_get_state().set_state(stream.cpu())
 
 
 def is_generator(value: Any) -> bool:
@@ -70,14 +92,17 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 @contextmanager
-def preserved_randomness(device: Any = None, seed: int | None = None) -> Iterator[None]:
+def preserved_randomness(device: Any = None, seed: int | None = None, *, model: Any = None) -> Iterator[None]:
     """A context after which the random streams of Python, NumPy and torch are as they were before it.
 
     Args:
         device: An accelerator whose stream is put back too.
         seed: If given, the CPU's streams start from it inside the context.
+        model: One that runs inside. On a GPU, the dropout of its recurrent layers has a stream of its own.
     """
-    state = capture(device)
+    if isinstance(device, str):
+        device = importlib.import_module("torch").device(device)
+    state = capture(device, model)
     try:
         if seed is not None:
             random.seed(seed)

@@ -154,7 +154,7 @@ class Course:
                 try:
                     yield
                 except Signalled as signalled:
-                    self.interrupt(signalled)
+                    self.interrupt(signalled.with_traceback(None))  # from Python 3.12, that holds a cycle
         finally:
             self.signals.restore()
 

@@ -50,7 +50,7 @@ def evaluating() -> Transformer:
 @contextmanager
 def as_in_validation(access: TrainingAccess) -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(preserved_randomness(access.device))
+        stack.enter_context(preserved_randomness(access.device, model=access.model))
         if is_module(access.model):
             from hooklib import tensors
 

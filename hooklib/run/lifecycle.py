@@ -531,7 +531,7 @@ class Lifecycle:
         sender = self.sender
         with (
             sender.repeats.cutting_short(sender.wants[EpochCompleted]),
-            preserved_randomness(sender.access.device),
+            preserved_randomness(sender.access.device, model=self.model),
             self.state.measured.left_out(),
         ):
             yield

@@ -125,7 +125,8 @@ class Passes:
         assert self.unsynchronised
         batch, inputs, targets = self.unsynchronised
         self.unsynchronised = None
-        with randomness.preserved_randomness(self._sender.access.device), preserved_values([*self._model.buffers()]):
+        same_streams = randomness.preserved_randomness(self._sender.access.device, model=self._model)
+        with same_streams, preserved_values([*self._model.buffers()]):
             with self._autocast():
                 outputs, returned = self._objective.forward(self._model, batch, inputs)
                 loss, _ = self._objective.loss(outputs, returned, batch, targets, is_weighed=False)

@@ -107,7 +107,7 @@ def leaving_no_trace(of_the_run: RunWeights, modules: SideModules, device: torch
     whole = evolve(of_the_run, frozen=None)
     copied = whole.take()
     with ExitStack() as stack:
-        stack.enter_context(randomness.preserved_randomness(device))
+        stack.enter_context(randomness.preserved_randomness(device, model=model))
         stack.enter_context(weights.preserved_modes(model))
         stack.enter_context(modules.preserved())
         stack.callback(whole.restore, copied, "find_lr")

@@ -164,6 +164,6 @@ class Retry:
         return [*wrappers, *self._wants[ForwardCompleted], *self._wants[LossComputed]]
 
     def _side_effects(self, hooks: list[Handler]) -> str:
-        streams = randomness.capture(self._sender.access.device)
+        streams = randomness.capture(self._sender.access.device, self._model)
         buffers = [*self._model.buffers(), *self._objective.modules.state_dict().values()]
         return trees.fingerprint([streams, buffers, state_of(hooks).state_dict()])

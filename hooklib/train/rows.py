@@ -102,7 +102,7 @@ class RowSchedule:
     def add_baseline(self) -> None:
         """A row of epoch 0, unless the run has begun. Its hooks leave the random streams as they were."""
         if self._plan.validate_first and not self._position.epoch and not self._run.history.rows:
-            with preserved_randomness(self._run.access.device):
+            with preserved_randomness(self._run.access.device, model=self._run.model):
                 self._add(validate=True, mid_epoch=False)
 
     def add_due_row(self) -> float:

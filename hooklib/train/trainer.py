@@ -435,7 +435,7 @@ class Trainer:
                 run.save_last()
             loop.course.signals.check()
         except BaseException:
-            self._left_off = loop.left_off(randomness.capture(self._device))
+            self._left_off = loop.left_off(randomness.capture(self._device, self._model))
             raise
         else:
             self._left_off = loop.left_off()

@@ -84,7 +84,8 @@ class Evaluator:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        with randomness.preserved_randomness(self.device), weights.preserved_modes(self.model), torch.no_grad():
+        same_streams = randomness.preserved_randomness(self.device, model=self.model)
+        with same_streams, weights.preserved_modes(self.model), torch.no_grad():
             self.model.eval()
             try:
                 yield

@@ -9,7 +9,7 @@ import random
 import numpy as np
 import torch
 import torch.distributed as dist
-from kit import accuracy, dataset, mlp
+from kit import Recurrent, accuracy, dataset, mlp
 from parts import DEVICE, EPOCHS, HOOKS, LOADER_WEIGHTS, LOADERS, LOOPS, SCHEDULES, WATCHING, Draw, Tally, on_device
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
@@ -57,9 +57,12 @@ class _Job:
         drawn = [HOOKS[name](draw) for name in self.names]
         self.hooks = [*(hook for hook in drawn if self.loop != "steps" or not needs_epochs(hook)), self.tally]
         self.hooks.insert(draw.randint(0, len(self.hooks)), hl.Hook(self._hear, "breaker") | hl.on(hl.TrainingEvent))
-        self.model = mlp(dropout=draw.choice([0, 0.2]), norm=draw.random() < 0.4).to(DEVICE)
+        self.model = mlp(dropout=draw.choice([0, 0.2]), norm=draw.random() < 0.4)
         build = draw.choice([functools.partial(torch.optim.SGD, momentum=0.9), torch.optim.AdamW])
         self.gain = draw.choice([1, 1, 2**19]) if only_watching else 1  # under fp16, the scale then settles below 1
+        if DEVICE == "cuda" and seed % 3 == 0 and self.gain == 1:  # under any autocast, cuDNN runs it in fp16
+            self.model[3] = Recurrent()
+        self.model.to(DEVICE)
         parts = [self.model[:4], self.model[4]] if draw.random() < 0.25 else [self.model]
         self.optimizers = [(probe or build)(part.parameters(), lr=0.05 / self.gain) for part in parts]
         self.schedulers = [SCHEDULES[self.schedule](optimizer) for optimizer in self.optimizers]

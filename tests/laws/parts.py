@@ -12,7 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import hooklib as hl
 
-DEVICE = os.environ.get("LAWS_DEVICE", "cpu")  # `make gpu` sets it to "cuda"
+DEVICE = os.environ.get("LAWS_DEVICE", "cpu")  # `make gpu-laws` sets it to "cuda"
 EPOCHS = 4
 
 

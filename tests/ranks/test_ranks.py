@@ -11,18 +11,19 @@ import pytest
 import s3
 import scenarios
 from kit import same_weights
+from parts import DEVICE
 
 import hooklib as hl
 
-TESTS = Path(__file__).parents[1]
 pytestmark = pytest.mark.xdist_group("torchrun")
 
 
 def torchrun(folder, *arguments):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", scenarios.__file__, *arguments]
-    paths = os.pathsep.join(map(str, [TESTS, TESTS / "adapters", TESTS / "laws"]))
-    environment = os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    paths = os.pathsep.join(sys.path)
+    gpus = "0" if DEVICE == "cuda" else ""  # gloo lets two ranks share one
+    environment = os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": gpus, "OMP_NUM_THREADS": "1"}
     if sys.platform == "linux":
         environment["GLOO_SOCKET_IFNAME"] = "lo"
     with subprocess.Popen(command, cwd=folder, env=environment, stderr=subprocess.PIPE, text=True) as job:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import accuracy, batches, loader, mlp, same_weights, sgd, trainer
+from kit import Recurrent, accuracy, batches, loader, mlp, same_weights, sgd, trainer
 from torch.nn.functional import cross_entropy
 
 import hooklib as hl
@@ -231,3 +231,106 @@ def test_the_random_streams_of_all_gpus_are_saved():
     expected = torch.rand(3, device="cuda:1")
     run.load_state_dict(state)
     assert torch.equal(torch.rand(3, device="cuda:1"), expected)
+
+
+def test_a_background_save_holds_its_own_step_although_the_gpu_runs_behind():
+    def fit(folder, steps, *hooks):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 2048), torch.nn.Linear(2048, 2048), torch.nn.Linear(2048, 3))
+        options = {"checkpoint_dir": folder, "save_in_background": bool(hooks), "keep_last": None}
+        trainer(*hooks, model=model, optimizer=sgd(model, 1e-3), device="cuda", **options).fit(
+            batches(6), max_steps=steps
+        )
+
+    slow = (lambda: torch.cuda._sleep(10**8)) | hl.on(hl.BatchPrepared)
+    fit("run", 6, slow, hl.save("each") | hl.call_every(1, unit="step"))
+    for steps, file in enumerate(sorted(Path("run").glob("each-*"))[:3], start=1):
+        fit(f"until {steps}", steps)
+        same_weights(hl.load_weights(file), hl.load_weights(f"until {steps}"))
+    assert steps == 3
+
+
+def test_steps_of_run_batches_never_wait_for_the_gpu():
+    optimizer = torch.optim.AdamW((model := mlp().cuda()).parameters())
+    hooks = [hl.EMA(), hl.GradientNoise(0.01), hl.GradNorm(), hl.EarlyStopping("train_loss")]
+    run = hl.attach(
+        hooks, model=model, optimizer=optimizer, scheduler=hl.Cosine(300), schedule_unit="step", clip_norm=1
+    )
+    data = [(inputs.cuda(), targets.cuda()) for inputs, targets in batches(300)]
+    try:
+        for _ in run.epochs(1):
+            for inputs, targets in run.batches(data):
+                torch.cuda.set_sync_debug_mode("error" if 2 <= run.batch < 299 else "default")
+                optimizer.zero_grad()
+                run.loss(cross_entropy(model(inputs), targets)).backward()
+                optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert run.history["step"] == [300]
+
+
+def test_a_cut_reaches_a_rate_that_is_a_tensor_on_the_gpu():
+    def fit(model, **options):
+        optimizer = torch.optim.AdamW(model.parameters(), **options)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        fitted = trainer(hl.scale_lr(0.5), model=model, optimizer=optimizer, scheduler=scheduler, device="cuda")
+        assert fitted.fit(batches(), max_epochs=3)["lr"] == pytest.approx([0.01, 0.0045, 0.002025])
+        return model
+
+    on_the_gpu = fit(mlp().cuda(), lr=torch.tensor(0.01, device="cuda"), capturable=True)
+    same_weights(on_the_gpu, fit(mlp(), lr=0.01), rtol=1e-2, atol=1e-4)
+
+
+def recurrent():
+    model = mlp(norm=True)
+    model[3] = Recurrent()
+    return model
+
+
+def test_watching_leaves_the_dropout_of_recurrent_layers_alone():
+    def sample(event):
+        torch.manual_seed(event.step)
+        event.model.train()(torch.rand(2, 4, device="cuda"))
+
+    optimizer = sgd(reference := recurrent().cuda())
+    for inputs, targets in batches() * 3:
+        optimizer.zero_grad()
+        cross_entropy(reference(inputs.cuda()), targets.cuda()).backward()
+        optimizer.step()
+    hooks = hl.SWA(1), sample | hl.evaluating(), hl.saving_hook
+    fitted = trainer(*hooks, model=recurrent(), device="cuda", precision="fp32", checkpoint_dir="run")
+    fitted.find_lr(batches())
+    fitted.fit(batches(), batches(), max_epochs=3)
+    same_weights(dict(fitted.model.named_parameters()), dict(reference.named_parameters()))
+
+
+@pytest.mark.parametrize("has_cudnn", [True, False])
+def test_the_dropout_of_recurrent_layers_resumes_exactly(has_cudnn):
+    def fit(folder, steps):
+        fitted = trainer(model=recurrent(), device="cuda", checkpoint_dir=folder)
+        with torch.backends.cudnn.flags(enabled=has_cudnn):
+            fitted.fit(batches(), max_steps=steps, resume=True)
+        return fitted.model
+
+    fit("run", 6)
+    same_weights(fit("run", 11), fit("unbroken", 11))
+
+
+@pytest.mark.parametrize("device", ["cuda", torch.device("cuda"), torch.device("cuda", 0)])
+def test_the_gpus_stream_is_put_back_however_it_is_named(device):
+    with hl.tensors.preserved_randomness(device):
+        expected = torch.rand(3, device="cuda")
+    assert torch.equal(torch.rand(3, device="cuda"), expected)
+
+
+def test_dropout_under_cuda_graphs_resumes_exactly():
+    def fit(folder, steps):
+        torch.compiler.reset()
+        model = torch.compile(mlp(dropout=0.3), mode="reduce-overhead")
+        trainer(hl.EMA(), model=model, device="cuda", checkpoint_dir=folder).fit(
+            batches(), batches(), max_steps=steps, resume=True
+        )
+        return hl.load_weights(folder)
+
+    fit("run", 6)
+    same_weights(fit("run", 14), fit("unbroken", 14))

@@ -356,12 +356,12 @@ class Placement:
 
     def capture_streams(self) -> dict[str, Any]:
         self.follow()
-        return {**self._saved_streams, **randomness.capture(self._sender.access.device)}
+        return {**self._saved_streams, **randomness.capture(self._sender.access.device, self._model)}
 
     def restore_streams(self, streams: Mapping[str, Any]) -> None:
         self.follow()
         randomness.restore(streams, self._sender.access.device)
-        restored = randomness.capture(self._sender.access.device)
+        restored = randomness.capture(self._sender.access.device, self._model)
         self._saved_streams = {name: state for name, state in streams.items() if name not in (*restored, "numpy")}
 
     def follow(self) -> None:
