@@ -116,6 +116,7 @@ class Bridge:
         self._is_blocked = False
         self._run.expect(ExpectedMetrics(awaits_validation=validates))
         self._position = self._run.position
+        self._pending = self._run.pending
         self._validates = validates
         self._held: dict[str, float] = {}
         self._validated: dict[str, list[int]] = {}  # by metric, the epoch and the host's step of its last value
@@ -150,9 +151,9 @@ class Bridge:
     @property
     def has_work(self) -> bool:
         """Whether this batch's end concerns the run. If not, `complete_batch` and `settle` may be left out."""
-        run = self._run
-        if run.pending.is_calm:
+        if self._pending.is_calm:
             return False
+        run = self._run
         if run.wants[BatchCompleted]:
             return True
         return run.pending.needs_pause or run.history.stop_reason is not None or run.replicas is not None

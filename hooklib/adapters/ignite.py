@@ -187,9 +187,11 @@ class _Link:
     def _end_batch(self) -> None:
         if self._ran_twice:
             self._check_it_ran_once()
-        output = self._trainer.state.output
-        loss = output if type(output) is float else _loss_in(output)
-        if loss is not None:
+        loss = self._trainer.state.output
+        if type(loss) is float:  # as a rule, and a call of `add` would show in a tiny step
+            self._losses.total += loss
+            self._losses.count += 1
+        elif (loss := _loss_in(loss)) is not None:
             self._losses.add(loss)
         if self.bridge.has_work:
             self.bridge.complete_batch(loss)

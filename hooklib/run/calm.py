@@ -17,8 +17,12 @@ class CalmStepHooks(StepHooks):
     else could make `Updates.are_routine` false must call `Pending.stir`.
     """
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._frozen = self._updates.frozen
+
     def before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        if not self._pending.is_calm or self._owners.lost:
+        if not self._pending.is_calm:
             return super().before(optimizer, args, kwargs)
         has_arguments = kwargs or (len(args) > 1 and args[1] is not None)
         if has_arguments and (changed := with_closure(args, kwargs, self._preparing)):
@@ -35,7 +39,7 @@ class CalmStepHooks(StepHooks):
             self._position.stepped()
             return
         super().after(optimizer, args, kwargs)
-        if self._updates.are_routine and self._position.in_epoch and not self._blocked:
+        if self._updates.are_routine and self._position.in_epoch and not (self._blocked or self._owners.lost):
             self._pending.calm_down()
 
     def _prepare(self, optimizer: Any) -> None:
@@ -43,8 +47,7 @@ class CalmStepHooks(StepHooks):
             super()._prepare(optimizer)
             return
         self._position.attempts += 1
-        frozen = self._updates.frozen
-        if frozen.is_relied_on:
-            frozen.quick_check()
+        if self._frozen.is_relied_on:
+            self._frozen.quick_check()
         self._rates.apply_cuts()
         self._applied = True

@@ -91,6 +91,7 @@ class Rates:
         self.is_untouched = False  # by a cut, a new base, a restart or a pure schedule
         self._needs_a_look = False  # whether an update needs more than a quick check at the groups
         self._only_cuts = False  # whether the loop's scheduler sets the rates, and all that we do is to multiply them
+        self._lone: _Rate | None = None  # the only group's, unless one of those two holds
         self._start_from_earlier_runs()
 
     @property
@@ -110,6 +111,9 @@ class Rates:
     def apply_cuts(self) -> None:
         """Make sure that the optimizer is about to use the real rates."""
         groups = self.optimizer.param_groups
+        lone = self._lone
+        if lone is not None and len(groups) == 1 and groups[0]["lr"] is lone.seen:
+            return
         rates = self._rates
         are_known = len(groups) == len(rates)
         if self._only_cuts:
@@ -254,6 +258,7 @@ class Rates:
     def drop_group(self, index: int) -> None:
         del self.optimizer.param_groups[index]
         del self._rates[index : index + 1]
+        self._lone = None
 
     def follow_the_script(self, start: dict[str, Any] | None) -> str | None:
         """After a load: take up other arguments of the torch scheduler, which was built with this `start`."""
@@ -458,6 +463,8 @@ class Rates:
         self._needs_a_look = self._restarted or any(rate.shown != rate.real for rate in self._rates)
         is_restarting = self._restarted or (self.torch and self.torch.is_restart_unchecked)
         self._only_cuts = self.has_own_scheduler and self.sees_updates and not (self.pure or is_restarting)
+        is_lone = len(self._rates) == 1 and not (self._needs_a_look or self._only_cuts)
+        self._lone = self._rates[0] if is_lone else None
         is_ours = self._needs_a_look or self.pure is not None
         self.is_untouched = not is_ours and all(rate.factor == rate.stretch == 1 for rate in self._rates)
 

@@ -21,7 +21,7 @@ from hooklib.core.hooks.state import reset, shared_state
 from hooklib.core.registry import Entry, as_registry, subscribe
 from hooklib.run.history.history import History, Timing
 from hooklib.run.sender import Sender
-from hooklib.run.state import RunState
+from hooklib.run.state import Pending, RunState
 
 _OWNERS: WeakValueDictionary[int, HookOwners] = WeakValueDictionary()
 __tracebackhide__ = True
@@ -46,7 +46,7 @@ class RunHooks:
     ) -> None:
         self.registry = as_registry(hooks)
         self.status = Status.NEW
-        self.owners = HookOwners()
+        self.owners = HookOwners(state.pending)
         self.metrics_are_known = False
         self._sender = sender
         self._state = state
@@ -186,7 +186,8 @@ def _captured(handlers: Iterable[Handler]) -> set[str]:
 class HookOwners:
     """A user's object with state serves one run at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, pending: Pending) -> None:
+        self._pending = pending
         self.lost: str | None = None  # the name of a hook that a newer run has taken
         self._held: dict[int, tuple[Any, str]] = {}  # keeps the objects alive, and so their ids their own
 
@@ -204,6 +205,7 @@ class HookOwners:
 
     def give_up(self, shared: Any) -> None:
         _, self.lost = self._held[id(shared)]
+        self._pending.stir()
 
     def check(self) -> None:
         if self.lost:

@@ -212,6 +212,16 @@ def test_a_run_that_has_lost_a_hook_is_refused():
         job.train(1)
 
 
+def test_so_is_one_that_loses_it_inside_an_update():
+    stopper = hl.EarlyStopping()
+    job = Job(stopper)
+    job.order(hl.TrainingDirective(gradient_clip_norm=9))  # which ends the calm
+    with job.optimizer.register_step_pre_hook(lambda *_: Job(stopper) and None):
+        job.train(1)
+    with pytest.raises(ValueError, match="A newer run has taken over"):
+        job.train(1)
+
+
 def test_a_base_weight_that_is_unfrozen_is_copied_before_its_first_update():
     model = Slope()
     model.peft_config = {}
