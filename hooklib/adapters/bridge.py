@@ -146,7 +146,7 @@ class Bridge:
     @property
     def should_end_epoch(self) -> bool:
         """Whether a hook has asked to leave out the rest of the epoch."""
-        return self._run.pending.end_epoch
+        return self._pending.end_epoch
 
     @property
     def has_work(self) -> bool:
@@ -156,7 +156,7 @@ class Bridge:
         run = self._run
         if run.wants[BatchCompleted]:
             return True
-        return run.pending.needs_pause or run.history.stop_reason is not None or run.replicas is not None
+        return self._pending.needs_pause or run.history.stop_reason is not None or run.replicas is not None
 
     @property
     def batches(self) -> int:

@@ -10,7 +10,7 @@ from hooklib.backend.checkpoints import storable
 from hooklib.backend.models import modes_of, set_modes
 from hooklib.backend.ranks import Ranks
 from hooklib.backend.training_state import TrainingState
-from hooklib.backend.wrappers import device_of, is_module
+from hooklib.backend.wrappers import is_module
 from hooklib.core.directive_fields import BestSave
 from hooklib.core.errors import CheckpointError, warn
 from hooklib.core.events import RunResumed, WeightsNeeded
@@ -20,6 +20,7 @@ from hooklib.run.history.history import dump_history, load_history
 from hooklib.run.optimizers import Optimizers
 from hooklib.run.saving.best import BestSaves
 from hooklib.run.saving.migration import with_a_count_of_passes
+from hooklib.run.saving.placement import Placement
 from hooklib.run.saving.rollbacks import Rollbacks
 from hooklib.run.saving.script import BuiltFrozen
 from hooklib.run.saving.user_state import UserState
@@ -342,37 +343,3 @@ def _load_pending(stored: Mapping[str, Any]) -> Pending:
         snapshots=list(stored.get("snapshots", ())),
         rollback=tuple(stored.get("rollback", ())),
     )
-
-
-class Placement:
-    """Follows a model that its user moves to a device after the run has got it."""
-
-    def __init__(self, model: Any, optimizers: Optimizers, sender: Sender) -> None:
-        self._model = model
-        self._optimizers = optimizers
-        self._sender = sender
-        self._seen_on = sender.access.device
-        self._saved_streams: Mapping[str, Any] = {}  # of a resume, for a device that the model has yet to reach
-
-    def capture_streams(self) -> dict[str, Any]:
-        self.follow()
-        return {**self._saved_streams, **randomness.capture(self._sender.access.device, self._model)}
-
-    def restore_streams(self, streams: Mapping[str, Any]) -> None:
-        self.follow()
-        randomness.restore(streams, self._sender.access.device)
-        restored = randomness.capture(self._sender.access.device, self._model)
-        self._saved_streams = {name: state for name, state in streams.items() if name not in (*restored, "numpy")}
-
-    def follow(self) -> None:
-        device = device_of(self._model, self._sender.access.optimizer)
-        if device == self._seen_on:
-            return
-        from hooklib.backend import devices
-
-        self._seen_on = device
-        self._sender.update_access(device=device)
-        for rates in self._optimizers:
-            devices.move_state(rates.optimizer)
-        randomness.restore_on(device, self._saved_streams)
-        self._saved_streams = {}
