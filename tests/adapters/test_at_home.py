@@ -199,6 +199,12 @@ def test_lightnings_best_is_ours_and_a_later_fit_does_not_delete_it():
     assert best.kept[0][1].exists()
 
 
+def test_a_measure_reaches_lightnings_progress_bar():
+    trainer, module, data = lightning_trainer(lightning_adapter.HooksCallback([hl.measure(level=lambda: 7)]))
+    trainer.fit(module, data, data)
+    assert lightning.pytorch.callbacks.TQDMProgressBar().get_metrics(trainer, module)["level"] == 7
+
+
 def test_lightnings_validate_before_fit_is_a_baseline():
     trainer, module, data = lightning_trainer(callback := lightning_adapter.HooksCallback([]))
     trainer.validate(module, data)

@@ -24,7 +24,7 @@ from hooklib.adapters import keras as keras_adapter
 from hooklib.adapters import lightning as lightning_adapter
 from hooklib.adapters import skorch as skorch_adapter
 from hooklib.adapters.ignite import attach_engine
-from hooklib.adapters.transformers import attach_trainer
+from hooklib.adapters.transformers import HooksCallback, attach_trainer
 
 EPOCHS, STEPS = 4, 3
 TRAIN, (VAL,) = batches(STEPS), batches(1, seed=2)
@@ -166,7 +166,7 @@ class InTransformers(HostedJob):
         train, val = ([{"inputs": x, "labels": y} for x, y in data] for data in (TRAIN, [VAL]))
         optimizers = self.optimizer, self.scheduler
         self.trainer = transformers.Trainer(Model(self.model), arguments, None, train, val, optimizers=optimizers)
-        callback = self.hooks and attach_trainer(self.hooks, self.trainer)
+        callback = self.hooks and self._add_the_hooks()
         with contextlib.redirect_stdout(None):
             self.trainer.train(resume_from_checkpoint=resume or None)
         self.history = callback and callback.run.history
@@ -175,9 +175,31 @@ class InTransformers(HostedJob):
             for entry in self.trainer.state.log_history
         ]
 
+    def _add_the_hooks(self):
+        return attach_trainer(self.hooks, self.trainer)
+
     def best(self):
         file = Path(self.trainer.state.best_model_checkpoint, "model.safetensors")
         return self.loaded(safetensors.torch.load_file(file))
+
+
+class InTransformersByCallback(InTransformers):
+    def _add_the_hooks(self):
+        self.trainer.add_callback(callback := HooksCallback(self.hooks))
+        return callback
+
+
+class InTransformersWithRecover(InTransformers):
+    """One batch is poisoned, unless the job only watches."""
+
+    def __init__(self, seed, only_watching=False, **options):
+        super().__init__(seed, only_watching, **options)
+        if not only_watching:
+            self.hooks.append(hl.Recover(every=1, snapshot_every=2))
+            self.model.register_forward_hook(self._poison)
+
+    def _poison(self, model, inputs, outputs):
+        return outputs * torch.nan if model.training and self.trainer.state.global_step == 4 else outputs
 
 
 class InIgnite(HostedJob):
@@ -258,4 +280,4 @@ class InKeras(HostedJob):
         return self.net
 
 
-HOSTS = [InLightning, InTransformers, InIgnite, InSkorch, InKeras]
+HOSTS = [InLightning, InTransformers, InTransformersByCallback, InTransformersWithRecover, InIgnite, InSkorch, InKeras]
